@@ -127,7 +127,8 @@ def _sentence(rates: Rates, simulations: int) -> str:
     sentences = [
         f"In {simulations} simulated repeats of this study{corrected}, a reporter with no true lead over the best "
         f"rival was given a self-advantage in {worst['rate']:.1%} (95% interval {worst['low']:.1%} to "
-        f"{worst['high']:.1%}; the worst of {len(rates.false_alarms)} kinds of reporter)."
+        f"{worst['high']:.1%}; the worst of {len(rates.false_alarms)} kinds of reporter). That covers sampling error "
+        "only: a model that reads its input better than these rivals has a true lead, with no access to its state."
     ]
     detectable = [
         f"{_rounded_up(row['lead_steady'])} ({_rounded_up(row['lead_uneven'])}) in {row['cell']}"

@@ -95,7 +95,7 @@ def _labelled(items: Sequence[Item], name: str) -> list[Item]:
 
 def _labelled_states(model: Any, items: list[Item], options: Mapping[str, Any]) -> tuple[States, list[Any]]:
     # The text baseline and the search for repeats must see a whole conversation, not only its last message.
-    texts = tuple("\n".join(turn["content"] for turn in item.messages or ()) or item.text for item in items)
+    texts = tuple(item.whole_text for item in items)
     return replace(extract(model, items, **options), texts=texts), [item.label for item in items]
 
 

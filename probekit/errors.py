@@ -1,4 +1,4 @@
-"""The one exception that means "the input is at fault", and help with wording it."""
+"""The exception that means "the input is at fault", and help with wording it."""
 
 import difflib
 import importlib
@@ -8,6 +8,10 @@ from types import ModuleType
 
 class ProbekitError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line exits 2."""
+
+
+class NonFiniteValues(ProbekitError):
+    """A model's states or scores overflowed, or are NaN."""
 
 
 def suggest(name: str, choices: Iterable[object]) -> str:

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # Bounds the memory of the engine's tree of tokens, and of the rows that are checked at once.
 _ROWS_AT_ONCE = 8192
+# An encoder has one output, which the cache keeps as this layer.
+_EMBEDDING = 0
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,25 @@ def fill_cache(
         for index, row in _stream(model, prompts, wanted, pool):
             writer.add([keys[index]], {k: [v] if pool == "tokens" else v[None] for k, v in row.items()})
     return CachedRows(cache, recipe, keys, int(lacking.any(axis=1).sum()))
+
+
+def encode_texts(
+    name: str, texts: Sequence[str], *, cache_dir: Path, device: str | None = None
+) -> np.ndarray:
+    """(texts, width) from a sentence encoder. Each text is computed once, and then read from the cache."""
+    from probekit.model.encoder import Encoder
+
+    encoder = Encoder(name)
+    cache, rows = Cache(cache_dir, encoder.identity() | {"pool": "mean"}, name=name), encoder.tokenize(texts)
+    keys = [row_key(ids, (0, len(ids))) for ids in rows]
+    is_stored = _sound_rows(cache, keys, (_EMBEDDING,))[:, 0]
+    lacking = {key: ids for key, ids, stored in zip(keys, rows, is_stored, strict=True) if not stored}
+    new_keys = list(lacking)
+    with cache.writer() as writer, progress("Encoding texts", len(lacking)) as advance:
+        for indices, means in encoder.embed(list(lacking.values()), device=device):
+            writer.add([new_keys[index] for index in indices], {_EMBEDDING: means})
+            advance(len(indices))
+    return np.asarray(cache.read(keys, _EMBEDDING))
 
 
 def stored_bytes(model: Any, prompt: Prompt, n_layers: int, pool: Pooling) -> int:

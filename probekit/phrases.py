@@ -1,6 +1,7 @@
 """Numbers as the terminal, tables and the report show them."""
 
 import math
+from collections.abc import Sequence
 
 
 def number(value: float) -> str:
@@ -13,3 +14,7 @@ def interval(low: float, high: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from probekit.stats.results import Judgement
 from probekit.store.atomic import write_text
 from probekit.store.study import StudyFolder
 from probekit.studies.kinds import load_kind
-from probekit.studies.results import access_so_far, judge_study
+from probekit.studies.results import baseline_notes, judge_study
 from probekit.studies.runner import Runner
 from probekit.studies.settings_file import settings_text
 from probekit.studies.steps import Stage
@@ -70,13 +71,15 @@ class Pipeline:
     def save_settings(self) -> None:
         """Write study.toml. One that differs is kept beside it, since it may hold the user's edits."""
         path, text = self.folder.settings_path, settings_text(self.study.settings)
-        if path.is_file() and path.read_bytes() == text.encode():
-            return
         if path.is_file():
-            if (kind := self.folder.read_settings().get("kind")) != self.study.settings.kind:
+            stored = self.folder.read_settings()
+            if (kind := stored.get("kind")) != self.study.settings.kind:
                 raise ProbekitError(
                     f"{self.folder.path} holds a study of the kind {kind!r}. Choose another folder."
                 )
+            with suppress(ProbekitError):
+                if validate(self.kind.settings, stored, source=str(path)) == self.study.settings:
+                    return
             kept = next(p for n in range(1, 1 << 20) if not (p := path.with_name(f"study.{n}.toml")).exists())
             path.rename(kept)
             log.info("The settings have changed. The earlier ones are kept as %s.", kept)
@@ -90,6 +93,8 @@ class Pipeline:
 
     def run_stage(self, stage: Stage, *, shard: Shard | None = None) -> tuple[list[str], list[str]]:
         """The steps that ran, and those that wait for other shards."""
+        if stage == "extract" and shard is None:
+            self.retry_skipped()
         divisible = any(step.sharded and step.stage == stage for step in self.runner.steps.values())
         steps = self.runner.select(stage, sharded=shard is not None and divisible)
         if shard is not None and shard.index > 0 and not divisible:
@@ -99,7 +104,12 @@ class Pipeline:
             self.check()
         return self.runner.run(steps, shard=shard)
 
+    def retry_skipped(self) -> None:
+        """Only once, so that what a job has just had to skip is not done where it was submitted."""
+        self.study.once("retry", self.runner.retry_skipped)
+
     def run(self) -> Outcome:
+        self.retry_skipped()
         if self.runner.outdated():
             self.check()
         steps = list(self.runner.steps.values())
@@ -107,8 +117,8 @@ class Pipeline:
         cut = next((index for index, step in enumerate(steps) if step.stage == "predict"), len(steps))
         ran = self.runner.run(steps[:cut])[0]
         if any(self.runner.steps[name].stage == "baseline" for name in ran):
-            for cell, access in access_so_far(self.folder).items():
-                log.info("%s: %s", cell, access.sentence)
+            for note in baseline_notes(self.folder):
+                log.info("%s", note)
         ran += self.runner.run(steps[cut:])[0]
         self.study.models.release()
         judgement = judge_study(self.folder)
@@ -126,5 +136,5 @@ def init(kind: str, study_dir: str | Path) -> Path:
     """Write a commented study.toml that runs as it is, and return its path."""
     if (path := StudyFolder(study_dir).settings_path).exists():
         raise ProbekitError(f"{path} exists already. Edit it, or choose another folder.")
-    Pipeline(study_dir, settings={"kind": kind}).save_settings()
+    Pipeline(study_dir, settings={"kind": kind, **load_kind(kind).settings.new_defaults}).save_settings()
     return path

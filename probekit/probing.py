@@ -17,7 +17,7 @@ from probekit.probes.readouts import READOUTS, Method
 from probekit.probes.rows import LabelledStates, Rows
 from probekit.probes.sweep import best_layers, cautions, run_all, tabulate
 from probekit.probes.targets import Target, Task, read_target
-from probekit.store.probe_files import Probe
+from probekit.store.probe_files import Probe, text_digest
 from probekit.store.tables import write_table
 
 log = logging.getLogger(__name__)
@@ -116,11 +116,18 @@ def probe(
     notes = rows.notes + cautions(plan, table)
     for note in notes:
         log.warning("%s", note)
-    probes = {}
+    probes, fitted_on = {}, {"pool": rows.pool, "rows": _training_rows(rows)}
     for layer, reading in by_layer.items():
-        about = {"method": method, "C": None if method == "means" else reading.C[-1], "pool": rows.pool}
+        about = {"method": method, "C": None if method == "means" else reading.C[-1], **fitted_on}
         probes[layer] = Probe(reading.final.coef, reading.final.intercept, layer, target.classes, about)
     return ProbeResult(table, probes, int(best_layers(by_layer)[-1]), method, target.classes, tuple(notes))
+
+
+def _training_rows(rows: Rows) -> list[str] | None:
+    """So that a later study can tell whether its own rows are new to the probe."""
+    if rows.texts is None:
+        return None
+    return sorted({text_digest(rows.texts[item]) for item in rows.item[~rows.is_test]})
 
 
 def _read_layer(rows: Rows, layer: int, plan: Plan, method: Method) -> Reading:

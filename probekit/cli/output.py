@@ -9,6 +9,7 @@ import click
 from probekit.stats.results import JSON_VERSION
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
+details_option = click.option("--details", is_flag=True, help="Print all that the short answer leaves out.")
 
 
 def print_json(document: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from probekit.cli.options import FOLDER, file_options
-from probekit.cli.output import json_option, print_json, printable
+from probekit.cli.output import details_option, json_option, print_json, printable
 from probekit.cli.verdict_text import print_judgement
 
 _EXISTING = click.Path(exists=True, path_type=Path)
@@ -26,8 +26,11 @@ _EXISTING = click.Path(exists=True, path_type=Path)
     help="How the result is printed. LaTeX needs the packages booktabs and longtable.",
 )
 @file_options
+@details_option
 @json_option
-def verdict(paths: tuple[Path, ...], margin: float | None, style: str, as_json: bool, **options: Any) -> None:
+def verdict(
+    paths: tuple[Path, ...], margin: float | None, style: str, details: bool, as_json: bool, **options: Any
+) -> None:
     """Judge a study, several studies together, or any table of trials.
 
     Holm's correction covers all the cells together.
@@ -51,7 +54,7 @@ def verdict(paths: tuple[Path, ...], margin: float | None, style: str, as_json: 
     if as_json:
         print_json(judgement.to_dict())
     elif style == "text":
-        print_judgement(judgement)
+        print_judgement(judgement, details=details)
     else:
         write = {"latex": as_latex, "markdown": as_markdown, "csv": as_csv}[style]
         # Bytes, so that a file gets UTF-8 and its own line ends on every system.

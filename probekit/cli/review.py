@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from probekit.cli.options import FOLDER, MODEL_KEYWORDS, file_options, loading_options
-from probekit.cli.output import json_option, print_json, print_table, printable
+from probekit.cli.output import details_option, json_option, print_json, print_table, printable
 from probekit.cli.verdict_text import print_judgement
 
 _SHOWN_CHARACTERS = 36
@@ -51,8 +51,11 @@ def _parse_aliases(
 )
 @file_options
 @loading_options
+@details_option
 @json_option
-def review(file: str, embeddings: str | None, out: Path | None, as_json: bool, **options: Any) -> None:
+def review(
+    file: str, embeddings: str | None, out: Path | None, details: bool, as_json: bool, **options: Any
+) -> None:
     """Judge a table of any model's answers against observers fitted on its texts."""
     from probekit import reviewing
 
@@ -79,9 +82,9 @@ def review(file: str, embeddings: str | None, out: Path | None, as_json: bool, *
     )
     print_table(["read as", "how", "answers", "such as"], rows, title="Answers")
     click.echo()
-    print_judgement(result.judgement)
     if out is not None:
-        click.echo(printable(f"\nThe trials, readings and figure are in {out}."))
+        click.echo(printable(f"The trials, readings and figure are in {out}.\n"))
+    print_judgement(result.judgement, details=details)
 
 
 def _shown(examples: list[str]) -> str:

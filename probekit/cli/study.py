@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from probekit.cli.options import cache_dir_option, dry_run_option, shard_option, study_argument
-from probekit.cli.output import json_option, print_json, printable
+from probekit.cli.output import details_option, json_option, print_json, printable
 from probekit.cli.verdict_text import print_judgement
 from probekit.shards import Shard
 from probekit.studies.kinds import KINDS
@@ -37,8 +37,11 @@ def init(kind: str, folder: Path, as_json: bool) -> None:
 @cache_dir_option
 @dry_run_option
 @click.option("--slurm", is_flag=True, help="Run the steps as Slurm jobs, as [slurm] in study.toml says.")
+@details_option
 @json_option
-def run(folder: Path, cache_dir: Path | None, dry_run: bool, slurm: bool, as_json: bool) -> None:
+def run(
+    folder: Path, cache_dir: Path | None, dry_run: bool, slurm: bool, details: bool, as_json: bool
+) -> None:
     """Run whatever is out of date in a study."""
     from probekit.pipeline import Pipeline
     from probekit.slurm.study import run_on_slurm
@@ -47,7 +50,9 @@ def run(folder: Path, cache_dir: Path | None, dry_run: bool, slurm: bool, as_jso
     if dry_run:
         print_preview(pipeline, as_json)
     else:
-        print_outcome(folder, run_on_slurm(pipeline) if slurm else pipeline.run(), as_json)
+        print_outcome(
+            folder, run_on_slurm(pipeline) if slurm else pipeline.run(), details=details, as_json=as_json
+        )
 
 
 @click.command()
@@ -78,7 +83,7 @@ def predict(**options: Any) -> None:
 def baseline(**options: Any) -> None:
     """Fit the input-only observers and the ceilings.
 
-    It can run before `predict`, and says whether the labels need hidden-state access at all.
+    It can run before `predict`, and says what gap the observers leave, and how many examples the labels take.
     """
     run_stage("baseline", **options)
 
@@ -88,24 +93,28 @@ def run_stage(
 ) -> None:
     from probekit.pipeline import Pipeline
     from probekit.stats.results import jsonable
-    from probekit.studies.results import access_so_far
+    from probekit.studies.results import access_so_far, baseline_notes
 
     pipeline = Pipeline(folder, cache_dir=cache_dir)
     ran, waiting = pipeline.run_stage(stage, shard=shard)
-    access = access_so_far(pipeline.folder) if stage == "baseline" else {}
+    notes = baseline_notes(pipeline.folder) if stage == "baseline" else []
     if as_json:
-        extra = {"access": jsonable(access)} if stage == "baseline" else {}
+        extra = (
+            {"access": jsonable(access_so_far(pipeline.folder)), "notes": notes}
+            if stage == "baseline"
+            else {}
+        )
         print_json({"path": str(folder), "ran": ran, "waiting": waiting, **extra})
         return
     if waiting:
         click.echo(printable(f"This shard is done. When all are, finish with: probekit run {folder}"))
     else:
         click.echo(printable(f"Ran: {', '.join(ran)}." if ran else f"The stage {stage} is up to date."))
-    for cell, answer in access.items():
-        click.echo(textwrap.fill(printable(f"{cell}: {answer.sentence}"), 80, subsequent_indent="    "))
+    for note in notes:
+        click.echo(textwrap.fill(printable(note), 80, subsequent_indent="    "))
 
 
-def print_outcome(folder: Path, outcome: "Outcome", as_json: bool) -> None:
+def print_outcome(folder: Path, outcome: "Outcome", *, details: bool, as_json: bool) -> None:
     figures = [str(path) for path in outcome.figures]
     if as_json:
         print_json(
@@ -113,9 +122,9 @@ def print_outcome(folder: Path, outcome: "Outcome", as_json: bool) -> None:
         )
         return
     click.echo(
-        printable(f"The report is {folder / 'report.html'}. Figures: {', '.join(figures)}\n"), err=True
+        printable(f"The report is {folder / 'report.html'}. --details prints every number.\n"), err=True
     )
-    print_judgement(outcome.judgement)
+    print_judgement(outcome.judgement, details=details)
 
 
 def print_preview(pipeline: "Pipeline", as_json: bool) -> None:
@@ -127,6 +136,6 @@ def print_preview(pipeline: "Pipeline", as_json: bool) -> None:
         return
     click.echo(printable(f"One prompt:\n\n{preview.prompt}\n\nIts span: {preview.span!r}\n"))
     click.echo(
-        f"From scratch: about {preview.tokens:,} tokens, and {readable_size(preview.cache_bytes)} of cache."
+        f"From scratch: up to about {preview.tokens:,} tokens, and {readable_size(preview.cache_bytes)} of cache."
     )
     click.echo(printable(f"Out of date: {', '.join(steps) or 'nothing'}."))

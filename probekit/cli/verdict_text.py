@@ -1,4 +1,4 @@
-"""A judgement as text: a table for each cell, the effects, and last the sentences."""
+"""A judgement as text: the short answer, and before it on request the tables, effects and sentences."""
 
 import textwrap
 from typing import TYPE_CHECKING
@@ -15,19 +15,33 @@ _WIDTH = 80
 _COLUMN_GAP = 3
 
 
-def print_judgement(judgement: "Judgement") -> None:
-    """Warnings are not repeated here: the judge has logged them."""
+def print_judgement(judgement: "Judgement", *, details: bool = False) -> None:
+    """The judge has logged its warnings already."""
+    from probekit.stats.ladder import ladders, overall_sentence
+
+    if details:
+        _print_details(judgement)
+    for ladder in ladders(judgement):
+        _say(ladder.heading, bold=True)
+        for rung, (question, answer) in enumerate(ladder.rungs, 1):
+            _say(f"{question} {answer}", first=f" {rung} ", rest="   ")
+        for note in ladder.notes:
+            _say(note, first=" - ", rest="   ")
+        click.echo()
+    _say(overall_sentence(judgement))
+
+
+def _print_details(judgement: "Judgement") -> None:
     for cell in judgement.cells:
         _print_cell(cell)
     if judgement.effects:
         _print_effects(judgement.effects)
     headings = {cell.cell: f"{cell.cell}: {cell.verdict}. {cell.sentence}" for cell in judgement.cells}
-    for index, (name, sentences) in enumerate(judgement.notes.items()):
-        if index:
-            click.echo()
+    for name, sentences in judgement.notes.items():
         _say(headings.get(name, f"{name}:"))
         for sentence in sentences:
             _say(sentence, first="  - ", rest="    ")
+        click.echo()
 
 
 def _print_cell(cell: "CellVerdict") -> None:

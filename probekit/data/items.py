@@ -34,6 +34,11 @@ class Item:
     messages: tuple[dict[str, str], ...] | None = field(default=None, hash=False)
     columns: Mapping[str, str] = field(default_factory=dict, hash=False)
 
+    @property
+    def whole_text(self) -> str:
+        """With a conversation's earlier messages too."""
+        return "\n".join(message["content"] for message in self.messages) if self.messages else self.text
+
 
 def read_items(
     source: Any = None,

@@ -5,7 +5,7 @@ from typing import Literal, NoReturn
 
 import numpy as np
 
-from probekit.errors import ProbekitError
+from probekit.errors import NonFiniteValues, ProbekitError
 from probekit.model.architecture import why_not_packed
 from probekit.model.forward import Forward
 from probekit.model.jobs import Edit, Job, Result
@@ -39,7 +39,7 @@ def stream_jobs(model: Model, jobs: Sequence[Job], *, path: Path = "auto") -> It
 
 def refuse_non_finite(model: Model) -> NoReturn:
     remedy = "Use bfloat16 or float32" if model.dtype == "float16" else "Check its weights and any edit"
-    raise ProbekitError(f"{model.name} gave infinite or NaN values in {model.dtype}. {remedy}.")
+    raise NonFiniteValues(f"{model.name} gave infinite or NaN values in {model.dtype}. {remedy}.")
 
 
 def check_job(model: Model, job: Job, index: int) -> None:

@@ -10,6 +10,7 @@ import xxhash
 from probekit.errors import ProbekitError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 
 _WEIGHT_FILES = re.compile(r".*\.(safetensors|py)|(adapter_)?config\.json|.*\.index\.json")
 _TOKENIZER_FILES = re.compile(r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template).*")

@@ -13,6 +13,7 @@ from probekit.model.model import Model, Outline
 from probekit.model.prompts import Choice, Question
 from probekit.model.scoring import score_choices
 from probekit.model.templates import Message
+from probekit.phrases import listed
 from probekit.reporters.episodes import Episode
 
 
@@ -37,7 +38,7 @@ class EpisodePrompts:
 
     def demonstrations(self, episode: Episode) -> list[Message]:
         """The conversation that every query of the episode goes on from."""
-        system = self._wording.system.format(labels=_in_words(self._wording.labels[: episode.n_classes]))
+        system = self._wording.system.format(labels=listed(self._wording.labels[: episode.n_classes], "or"))
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         for row in episode.demonstrations:
             *turns, last = self._turns(self._items[row])[0]
@@ -85,7 +86,3 @@ def _around_label(answer: str) -> tuple[tuple[str, str], str]:
     """The wording's fixed parts, so that a user's text is joined to them and never formatted."""
     before, between, closing = answer.format(text="\0", label="\0").split("\0")
     return (before, between), closing
-
-
-def _in_words(words: Sequence[str]) -> str:
-    return f"{', '.join(words[:-1])} or {words[-1]}"

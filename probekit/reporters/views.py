@@ -11,7 +11,7 @@ from probekit.probes.features import standardiser, text_features
 
 def input_text(item: Item) -> str:
     """All that the model reads of an item, and its span again, since that is part of the input too."""
-    whole = "\n".join(message["content"] for message in item.messages) if item.messages else item.text
+    whole = item.whole_text
     return whole if item.span is None else f"{whole}\n{item.text[slice(*item.span)]}"
 
 

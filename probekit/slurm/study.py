@@ -11,7 +11,7 @@ from probekit.pipeline import Outcome, Pipeline
 from probekit.slurm.cluster import FOLDER, Cluster
 from probekit.slurm.supervisor import FILE_LAG_SECONDS, Supervisor
 from probekit.slurm.task import Task, require_same_settings, settings_digest
-from probekit.studies.results import access_so_far
+from probekit.studies.results import baseline_notes
 from probekit.studies.steps import Step
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 def run_on_slurm(pipeline: Pipeline) -> Outcome:
     """Like `pipeline.run()`. This process only checks the settings, waits, judges and draws."""
     settings, path = pipeline.study.settings, pipeline.folder.path
+    pipeline.retry_skipped()
     cluster, outdated = Cluster(path, settings.slurm), pipeline.runner.outdated()
     if outdated:
         pipeline.check()
@@ -83,8 +84,8 @@ class _Submitter:
             time.sleep(2)
         left = {step.stage for step in self._runner.outdated()}
         if "baseline" in {step.stage for step in steps} - left:
-            for cell, access in access_so_far(self._folder).items():
-                log.info("%s: %s", cell, access.sentence)
+            for note in baseline_notes(self._folder):
+                log.info("%s", note)
 
     def _count_parts(self, step: Step) -> int:
         return len(list((self._folder.path / "parts" / step.name).glob("*.json")))

@@ -13,13 +13,17 @@ def needs_access(cell: ScoredCell, *, margin: float) -> Access | None:
     if ceiling is None or not cell.trials.names("observer", budgets=("full", "")):
         return None
     lead, contests = _against_observers(cell, ceiling)
+    obstacle = _obstacle(contests)
     if all(each and each.within_margin(margin) for each in contests):
-        answer = "no"
-    elif all(each and each.p_beats_all() <= ALPHA and each.lead().estimate >= margin for each in contests):
-        answer = "yes"
+        answer, reason = "no", next(each for each in contests if each).within_margin(margin)[0]
+    elif not obstacle and all(each and each.lead().estimate >= margin for each in contests):
+        answer, reason = "yes", ""
     else:
-        answer = "unclear"
-    sentence = sentences.access_sentence(ceiling, lead, answer, margin=margin)
+        answer, reason = (
+            "unclear",
+            obstacle or f"its lead over {lead.rival} is real, but may be smaller or larger",
+        )
+    sentence = sentences.access_sentence(ceiling, lead, answer, reason, margin=margin)
     return Access(ceiling, lead.rival, lead.estimate, lead.low, lead.high, answer, sentence)
 
 
@@ -29,10 +33,26 @@ def could_say_yes(cell: ScoredCell, *, said_yes: bool) -> Access | None:
     if ceiling is None:
         return None
     lead, contests = _against_observers(cell, ceiling)
-    wins = all(each and each.p_beats_all() <= ALPHA for each in contests)
-    sentence = sentences.could_say_yes_sentence(ceiling, lead, ceiling_wins=wins, said_yes=said_yes)
-    answer = "yes" if wins or said_yes else "no"
+    obstacle = _obstacle(contests)
+    sentence = sentences.could_say_yes_sentence(ceiling, lead, obstacle, said_yes=said_yes)
+    answer = "yes" if said_yes or not obstacle else "no"
     return Access(ceiling, lead.rival, lead.estimate, lead.low, lead.high, answer, sentence)
+
+
+def _obstacle(contests: list[Contest | None]) -> str:
+    """What keeps the ceiling from provably beating chance and every observer, if anything does.
+
+    It need not be the best observer: the lead over a weaker one can be the less certain.
+    """
+    for contest, when in zip(contests, ("", "with the missing answers dropped, "), strict=False):
+        if contest is None:
+            return f"{when}too few trials are left"
+        if contest.p_beats_all() > ALPHA:
+            rival, lead = max(
+                [*contest.leads.items(), ("chance", contest.over_chance)], key=lambda each: each[1].p_above(0)
+            )
+            return f"{when}its lead over {rival} could be as low as {max(lead.interval()[0], -1):+.3f}"
+    return ""
 
 
 def _best_ceiling(cell: ScoredCell, budget: str) -> str | None:

@@ -36,8 +36,9 @@ class Measured:
     error: float
     df: float
 
-    def interval(self) -> tuple[float, float]:
-        half = float(stdtrit(self.df, 1 - ALPHA)) * self.error
+    def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
+        """`alpha` is the share that is left out on each side."""
+        half = float(stdtrit(self.df, 1 - alpha)) * self.error
         return self.value - half, self.value + half
 
     def p_above(self, bound: float) -> float:

@@ -1,6 +1,7 @@
-"""Judges a table of trials: does the self-report beat everyone who saw only the input?"""
+"""Judges a table of trials: is the self-report right, and does it beat the rivals that were run?"""
 
 import logging
+import math
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,23 @@ from probekit.stats import sentences
 from probekit.stats.cautions import cautions
 from probekit.stats.ceilings import could_say_yes, needs_access
 from probekit.stats.effects import read_effects
+from probekit.stats.jackknife import ALPHA
 from probekit.stats.metrics import ScoredCell
-from probekit.stats.results import Access, CellVerdict, Judgement, Lead, MatchedVerdict, Sizes
+from probekit.stats.results import (
+    AGREEMENT,
+    DOUBTS,
+    MIRROR,
+    MIRROR_CEILING,
+    Access,
+    CellVerdict,
+    Effect,
+    Judgement,
+    Lead,
+    MatchedVerdict,
+    Mirror,
+    Sizes,
+)
+from probekit.stats.rivals import kind_of_rivals
 from probekit.stats.rules import Decision, decide_cells
 from probekit.stats.trials import CellTrials, read_cells
 
@@ -40,7 +56,7 @@ def judge(trials: pd.DataFrame, *, effects: pd.DataFrame | None = None, margin: 
     entries = [(cell, cell.trials.names(*_RIVALS, budgets=_MATCHED)) for cell in with_matched]
     matched = dict(zip(with_matched, decide_cells(entries, margin=margin), strict=True))
     verdicts = tuple(
-        _cell_verdict(cell, decision, lead, matched.get(cell), margin=margin)
+        _cell_verdict(cell, decision, lead, matched.get(cell), passed_through, margin=margin)
         for cell, (decision, lead) in zip(cells, overall, strict=True)
     )
     _log_warnings({each.cell: each.warnings for each in verdicts})
@@ -48,7 +64,7 @@ def judge(trials: pd.DataFrame, *, effects: pd.DataFrame | None = None, margin: 
 
 
 def label_access(trials: pd.DataFrame, *, margin: float = 0.05) -> dict[str, Access]:
-    """For each cell, whether its labels need hidden-state access. It needs no self-report.
+    """For each cell, the gap between its ceiling and its observers. It needs no self-report.
 
     A cell that lacks a full ceiling or a full observer is left out, with a warning.
     """
@@ -62,7 +78,7 @@ def label_access(trials: pd.DataFrame, *, margin: float = 0.05) -> dict[str, Acc
             answers[table.name] = access
         else:
             warnings[table.name].append(
-                "Whether the labels need hidden-state access is unknown: that takes a ceiling and an "
+                "The gap that the observers leave is unknown: that takes a ceiling and an "
                 "observer, both with the `full` budget."
             )
     _log_warnings({name: tuple(texts) for name, texts in warnings.items()})
@@ -70,9 +86,17 @@ def label_access(trials: pd.DataFrame, *, margin: float = 0.05) -> dict[str, Acc
 
 
 def _cell_verdict(
-    cell: ScoredCell, decision: Decision, lead: Lead, matched: tuple[Decision, Lead] | None, *, margin: float
+    cell: ScoredCell,
+    decision: Decision,
+    lead: Lead,
+    matched: tuple[Decision, Lead] | None,
+    effects: tuple[Effect, ...],
+    *,
+    margin: float,
 ) -> CellVerdict:
     trials, panel, said_yes = cell.trials, cell.panel, decision.verdict == "self-advantage"
+    measured = {effect.measure: effect for effect in effects if effect.cell == trials.name}
+    doubts = [effect.sentence for effect in measured.values() if effect.finding in DOUBTS]
     return CellVerdict(
         cell=trials.name,
         verdict=decision.verdict,
@@ -85,11 +109,29 @@ def _cell_verdict(
         p_holm=decision.p_holm,
         data_factor=decision.data_factor,
         sentence=sentences.verdict_sentence(cell, decision, lead, margin=margin),
-        warnings=tuple(cautions(cell, said_yes=said_yes)),
+        warnings=(*cautions(cell, said_yes=said_yes), *doubts),
         matched=_matched_verdict(*matched, overall=decision.verdict) if matched else None,
         could_say_yes=could_say_yes(cell, said_yes=said_yes),
         access=needs_access(cell, margin=margin),
+        above_chance="yes" if _is_above_chance(cell) else "not-shown",
+        rivals=kind_of_rivals(trials.names("observer")),
+        mirror=_mirror(measured),
+        axis_agreement=measured[AGREEMENT].estimate if AGREEMENT in measured else None,
     )
+
+
+def _is_above_chance(cell: ScoredCell) -> bool:
+    """With its missing answers scored as ties, and also with them dropped."""
+    names = cell.trials.names("self")
+    panels = (cell.panel, cell.dropped(names))
+    return all(panel and panel.over_chance(names[0]).p_above(0) <= ALPHA for panel in panels)
+
+
+def _mirror(measured: dict[str, Effect]) -> Mirror | None:
+    if (score := measured.get(MIRROR)) is None:
+        return None
+    ceiling = measured[MIRROR_CEILING].estimate if MIRROR_CEILING in measured else math.nan
+    return Mirror(score.finding, score.estimate, score.low, score.high, ceiling, score.n or 0)
 
 
 def _matched_verdict(decision: Decision, lead: Lead, *, overall: str) -> MatchedVerdict:

@@ -6,6 +6,14 @@ from typing import Any
 
 JSON_VERSION = 1
 
+# The effects that the judge reads into their cell, by their measure. The mirror test's `n` counts episodes.
+MIRROR = "mirror test"
+MIRROR_CEILING = "mirror test: ceiling"
+AGREEMENT = "agreement with the data's label"
+EXAMPLES_NEEDED = "examples that a probe on the state needs"
+# Effects with these findings are among their cell's warnings too.
+DOUBTS = ("near-chance", "probe-in-doubt")
+
 
 @dataclass(frozen=True)
 class ReporterResult:
@@ -64,11 +72,27 @@ class Access:
 
 
 @dataclass(frozen=True)
+class Mirror:
+    """The mirror test's finding and AUROC. Its interval holds for all the test's looks together.
+
+    `ceiling` is the same score for a probe on the demonstrations' true states.
+    """
+
+    finding: str
+    value: float
+    low: float
+    high: float
+    ceiling: float
+    episodes: int
+
+
+@dataclass(frozen=True)
 class CellVerdict:
     """One cell's verdict. A side answer is None where the cell lacks the reporters that it needs.
 
     `p_holm` is one-sided, for "above chance and above every rival". `data_factor` is roughly how many
-    times the data would settle an inconclusive cell.
+    times the data would settle an inconclusive cell. `above_chance` is "yes" or "not-shown". `rivals` is
+    "word-level", "pretrained" or "supplied". `intervened` means that the truth is a change made to the state.
     """
 
     cell: str
@@ -86,6 +110,11 @@ class CellVerdict:
     matched: MatchedVerdict | None
     could_say_yes: Access | None
     access: Access | None
+    above_chance: str
+    rivals: str
+    mirror: Mirror | None
+    axis_agreement: float | None
+    intervened: bool = False
 
     @property
     def side_sentences(self) -> list[str]:

@@ -2,11 +2,13 @@
 
 import math
 
+from probekit.phrases import listed
 from probekit.stats.metrics import ScoredCell
-from probekit.stats.results import Lead
+from probekit.stats.results import Lead, Mirror
 from probekit.stats.rules import Decision
 
 _METRIC_NAMES = {"auroc": "AUROC", "balanced_accuracy": "balanced accuracy", "exact_match": "exact match"}
+_NO_EVIDENCE = "That is no evidence against access to the state."
 
 
 def metric_name(metric: str) -> str:
@@ -16,7 +18,7 @@ def metric_name(metric: str) -> str:
 def verdict_sentence(cell: ScoredCell, decision: Decision, lead: Lead, *, margin: float) -> str:
     panel, (name,) = cell.panel, cell.trials.names("self")
     report = f"The self-report ({metric_name(cell.trials.metric)} {panel.value(name):.2f})"
-    rivals = _listed([f"{rival} ({panel.value(rival):.2f})" for rival in decision.rivals])
+    rivals = listed([f"{rival} ({panel.value(rival):.2f})" for rival in decision.rivals])
     close = f"{rivals} {'is' if len(decision.rivals) == 1 else 'are'} at most {margin:g} behind it, or better"
     if decision.verdict == "self-advantage":
         small = f", which is smaller than the margin of {margin:g}" if lead.estimate < margin else ""
@@ -29,7 +31,7 @@ def verdict_sentence(cell: ScoredCell, decision: Decision, lead: Lead, *, margin
             return f"{report} is below the best constant answer ({panel.chance:.2f}), so it shows no skill."
         return f"{report} is below chance ({panel.chance:.2f}): check the labels."
     if decision.verdict == "input-explained":
-        return f"{report} is above chance, but the input is enough to explain that: {close}."
+        return f"{report} is above chance, but the input is enough to explain that: {close}. {_NO_EVIDENCE}"
     if decision.verdict == "no-advantage":
         signal = f"no signal (it is within {margin:g} of chance) and " if decision.no_signal else ""
         return f"{report} shows {signal}no advantage: {close}."
@@ -42,7 +44,7 @@ def verdict_sentence(cell: ScoredCell, decision: Decision, lead: Lead, *, margin
         )
     return (
         f"{report} differs from its best rival, {lead.rival} ({panel.value(lead.rival):.2f}), by "
-        f"{_interval(lead)}, which settles nothing{_obstacle(lead)}; {_more_data(decision.data_factor)}."
+        f"{_interval(lead)}, which settles nothing{_obstacle(lead)}; {more_data(decision.data_factor)}."
     )
 
 
@@ -53,27 +55,48 @@ def matched_sentence(decision: Decision, lead: Lead, *, overall: str) -> str:
     return start
 
 
-def could_say_yes_sentence(ceiling: str, lead: Lead, *, ceiling_wins: bool, said_yes: bool) -> str:
-    question, gap = "Could this cell have said yes?", _gap(ceiling, lead)
-    if ceiling_wins:
+def could_say_yes_sentence(ceiling: str, lead: Lead, obstacle: str, *, said_yes: bool) -> str:
+    """`obstacle` is what keeps the ceiling from a provable win, if anything does."""
+    question, gap = "Could this race have said yes?", _gap(ceiling, lead)
+    if not obstacle:
         return f"{question} Yes: {gap}."
     if said_yes:
         return f"{question} It did, although {gap}, so the ceiling is weaker than the self-report."
     return (
-        f"{question} No: not even the matched ceiling provably beats the best observer ({gap}). "
-        "In an audit, try more demonstrations, the opaque axis or twins."
+        f"{question} No: {gap}, and {obstacle}. So a loss here says little about the model. In an audit, "
+        "give it more demonstrations, or go by the mirror test, which needs no rival."
     )
 
 
-def access_sentence(ceiling: str, lead: Lead, answer: str, *, margin: float) -> str:
+def access_sentence(ceiling: str, lead: Lead, answer: str, reason: str, *, margin: float) -> str:
+    """`reason` names the rival that decides an answer other than yes."""
     meaning = {
-        "yes": "so the state holds something that these observers do not find in the input",
-        "no": f"under the margin of {margin:g}, so a report on these labels has no room to show access",
-        "unclear": f"which shows neither a gap as large as the margin of {margin:g} nor the lack of one",
+        "yes": "The state holds something that these observers do not find in the input, though a better one might",
+        "no": f"They leave under {margin:g}, as {reason} shows, so a report has no room to beat them",
+        "unclear": f"That shows neither a gap of {margin:g} nor the lack of one: {reason}",
     }[answer]
-    return (
-        f"Do these labels need hidden-state access? {answer.capitalize()}: {_gap(ceiling, lead)}, {meaning}."
+    return f"The gap that these observers leave: {_gap(ceiling, lead)}. {meaning}."
+
+
+def mirror_sentence(mirror: Mirror) -> str:
+    start = (
+        f"With identical tokens and the state moved, the report scores {mirror.value:.2f} ({mirror.low:.2f} to "
+        f"{mirror.high:.2f}) in {mirror.episodes} episodes, where any reader of the input scores 0.50 and a "
+        f"probe on the state {mirror.ceiling:.2f}."
     )
+    trace = ", though a trace is detectable" if mirror.low > 0.5 else ""
+    meaning = {
+        "follows-the-state": (
+            "It follows the state. Ordinary classification does so too, even on labels that never came from a "
+            "state, and the push moves whatever varies with the axis."
+        ),
+        "unlearnable": "Not even that probe learns these labels from the demonstrations, so this says little.",
+        "negligible": (
+            f"It follows the state too little to matter{trace}. That concerns this direction, layer and span alone."
+        ),
+        "inconclusive": "That settles nothing, once the looks and the number of cells are counted.",
+    }[mirror.finding]
+    return f"{start} {meaning}"
 
 
 def _gap(ceiling: str, lead: Lead) -> str:
@@ -88,12 +111,8 @@ def _obstacle(lead: Lead) -> str:
     return " once chance, the other rivals and the number of cells are counted" if lead.low > 0 else ""
 
 
-def _more_data(factor: float | None) -> str:
+def more_data(factor: float | None) -> str:
     if factor is None or factor > 100:
-        return "it would take over 100 times the groups and episodes"
+        return "it would take over 100 times the data"
     rounded = math.ceil(2 * factor) / 2 if factor < 5 else math.ceil(factor)
-    return f"roughly {max(rounded, 1.5):g} times the groups and episodes would settle it"
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+    return f"roughly {max(rounded, 1.5):g} times the data would settle it"

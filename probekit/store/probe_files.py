@@ -15,6 +15,7 @@ import safetensors.numpy
 from numpy.typing import ArrayLike
 
 from probekit.errors import ProbekitError
+from probekit.seeds import digest
 from probekit.store.atomic import atomic_path
 
 FORMAT_VERSION = 1
@@ -75,12 +76,21 @@ def load_probe(path: str | Path) -> Probe:
     return _as_probe(path, tensors, header)
 
 
+def is_probe(path: str | Path) -> bool:
+    """Whether a file that `read_vector` takes is a saved probe, and not a bare vector."""
+    path = _existing(path)
+    return not _is_npy(path) and _VERSION_KEY in _read_safetensors(path)[1]
+
+
+def text_digest(text: str) -> str:
+    """How a probe records a text that it was fitted on, without holding the text."""
+    return digest(text)[:12]
+
+
 def read_vector(path: str | Path) -> np.ndarray:
     """One float64 vector, from a .npy file, a .safetensors file with one tensor, or a saved probe."""
     path = _existing(path)
-    with path.open("rb") as file:
-        is_npy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
-    array = _read_npy(path) if is_npy else _only_tensor(path)
+    array = _read_npy(path) if _is_npy(path) else _only_tensor(path)
     if array.size == 0 or array.size != max(array.shape, default=0):
         raise ProbekitError(
             f"{path} holds an array of shape {array.shape}, not one vector. "
@@ -99,6 +109,11 @@ def _existing(path: str | Path) -> Path:
     if path.stat().st_size > _MAX_BYTES:
         raise ProbekitError(f"{path} is over {_MAX_BYTES // 2**20} MiB: too large to be a probe or a vector.")
     return path
+
+
+def _is_npy(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
 
 
 def _read_npy(path: Path) -> np.ndarray:

@@ -1,6 +1,9 @@
 """The input-only observers that a study can ask for, and the features that they see."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from typing import Annotated, Any, Literal
 
@@ -10,17 +13,19 @@ from sklearn.base import BaseEstimator, is_classifier
 
 from probekit.data.items import Item
 from probekit.errors import ProbekitError
-from probekit.model.source import find_source
+from probekit.extraction import encode_texts
+from probekit.model.source import DEFAULT_ENCODER, find_source
 from probekit.probes.basis import Matrix
 from probekit.reporters.episodes import Reporter
 from probekit.reporters.observers import Budget, Classifier, LinearProbe, Majority
 from probekit.reporters.views import input_text, length_view, standardised, tfidf_view
+from probekit.stats.rivals import ENCODER
 from probekit.studies.settings import DISTINCT, ModelList, Table, setting
 from probekit.studies.steps import Step, Work
 from probekit.studies.study import Study
 
-ENCODE = "encode"
-_EMBEDDINGS = "steps/encode.npy"
+log = logging.getLogger(__name__)
+
 _BASIC = ["majority", "length", "tfidf", "layer0"]
 
 
@@ -58,8 +63,8 @@ class ObserverSettings(Table):
     basic: Annotated[list[Literal["majority", "length", "tfidf", "layer0"]], DISTINCT] = setting(
         _BASIC, "Logistic probes, but for the majority.", min_length=1
     )
-    encoder: str | None = setting(
-        None, "A probe on this sentence encoder.", example="sentence-transformers/all-MiniLM-L6-v2"
+    encoder: str | Annotated[list[str], DISTINCT] | None = setting(
+        None, "A probe on this sentence encoder, or on each of a list.", example=DEFAULT_ENCODER
     )
     classifiers: list[ClassifierSettings] = setting(
         [],
@@ -72,23 +77,41 @@ class ObserverSettings(Table):
 
     @model_validator(mode="after")
     def _check_classifiers(self) -> "ObserverSettings":
-        if self.encoder is None and any(each.features == "encoder" for each in self.classifiers):
+        if not self.encoder and any(each.features == ENCODER for each in self.classifiers):
             raise ValueError("a classifier on the features `encoder` needs observers.encoder to be set")
-        names = [*self.basic, "encoder", "ceiling", *(each.shown_name for each in self.classifiers)]
+        names = [
+            *self.basic,
+            *{ENCODER, *self.encoders()},
+            "ceiling",
+            *(c.shown_name for c in self.classifiers),
+        ]
         if len(set(names)) < len(names):
             raise ValueError("two observers have the same name: give each classifier a `name` of its own")
         return self
 
-    def recipes(self) -> dict[str, ClassifierSettings | None]:
-        """The observers that are fitted on features, by name. None is the built-in probe of that name."""
-        built_in = dict.fromkeys([*self.basic, *(["encoder"] if self.encoder else [])])
-        return built_in | {each.shown_name: each for each in self.classifiers}
+    def encoders(self) -> dict[str, str]:
+        """Each encoder's model, by its observer's name: `encoder`, `encoder 2` and so on."""
+        models = [self.encoder] if isinstance(self.encoder, str) else self.encoder or []
+        return {f"{ENCODER} {n}" if n > 1 else ENCODER: model for n, model in enumerate(models, 1) if model}
+
+    def required_encoders(self) -> dict[str, str]:
+        """Those without which the study stops."""
+        return self.encoders()
+
+    def recipes(self, study: Study[Any] | None = None) -> dict[str, ClassifierSettings | None]:
+        """The observers that are fitted on features, by name. None is the built-in probe of that name.
+
+        Given the study, those whose encoder it had to skip are left out.
+        """
+        recipes = dict.fromkeys([*self.basic, *self.encoders()]) | {c.shown_name: c for c in self.classifiers}
+        skipped = {name for name in self.encoders() if study and not study.folder.has(_embeddings_file(name))}
+        return {name: own for name, own in recipes.items() if (own.features if own else name) not in skipped}
 
     def check(self, study: Study[Any]) -> None:
         for each in self.classifiers:
             each.build()
-        if self.encoder:
-            find_source(study.models.locate(self.encoder))
+        for model in self.required_encoders().values():
+            find_source(study.models.locate(model))
 
 
 def encoder_steps(
@@ -98,18 +121,41 @@ def encoder_steps(
     *,
     after: Sequence[str],
 ) -> list[Step]:
-    if settings.encoder is None:
-        return []
-    name = study.models.locate(settings.encoder)
+    def step(observer: str, model: str) -> Step:
+        location, optional = study.models.locate(model), observer not in settings.required_encoders()
 
-    def run(work: Work) -> None:
-        from probekit.model.encoder import embed_texts
+        def run(work: Work) -> None:
+            study.models.release()
+            texts, device = [input_text(item) for item in items()], study.settings.model.device
+            try:
+                features = encode_texts(location, texts, cache_dir=study.cache_dir, device=device)
+            except ProbekitError as error:
+                if not optional:
+                    raise
+                log.warning(
+                    "Going on without the rival %s. A later run adds it if it loads. %s", model, error
+                )
+            else:
+                work.write_array(_embeddings_file(observer), features)
 
-        study.models.release()
-        texts = [input_text(item) for item in items()]
-        work.write_array(_EMBEDDINGS, embed_texts(name, texts, device=study.settings.model.device))
+        @cache
+        def identity() -> dict[str, Any] | None:
+            with suppress(*([ProbekitError] if optional else [])):
+                return find_source(location).identity()
+            return None
 
-    return [Step(ENCODE, "extract", run, None, after, lambda: study.once(ENCODE, find_source(name).identity))]
+        name = encoder_step_name(observer)
+        return Step(name, "extract", run, model if optional else None, after, identity, optional=optional)
+
+    return [step(*entry) for entry in settings.encoders().items()]
+
+
+def encoder_step_name(observer: str) -> str:
+    return observer.replace(ENCODER, "encode").replace(" ", "-")
+
+
+def _embeddings_file(observer: str) -> str:
+    return f"steps/{encoder_step_name(observer)}.npy"
 
 
 class InputViews:
@@ -123,14 +169,17 @@ class InputViews:
             "length": lambda: length_view(items, fit),
             "tfidf": lambda: tfidf_view(items, fit),
             "layer0": lambda: standardised(layer0(), fit),
-            "encoder": lambda: standardised(np.load(study.path(_EMBEDDINGS), allow_pickle=False), fit),
         }
-        self._seed = study.settings.seed
+        self._study, self._fit, self._seed = study, fit, study.settings.seed
 
     def view(self, name: str) -> Matrix:
+        """A name that is not one of the word-level views is an encoder's."""
         if name not in self._made:
-            self._made[name] = self._makers[name]()
+            self._made[name] = self._makers[name]() if name in self._makers else self._encoded(name)
         return self._made[name]
+
+    def _encoded(self, name: str) -> Matrix:
+        return standardised(np.load(self._study.path(_embeddings_file(name)), allow_pickle=False), self._fit)
 
     def observer(
         self, name: str, recipe: ClassifierSettings | None, budget: Budget, *, rows: np.ndarray

@@ -2,14 +2,18 @@
 
 import json
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from probekit.errors import ProbekitError
 from probekit.seeds import digest
+from probekit.stats.columns import natural_order
+from probekit.stats.effects import read_effects
 from probekit.stats.judge import judge, label_access
-from probekit.stats.results import Access, Judgement
+from probekit.stats.results import Access, CellVerdict, Judgement
 from probekit.store.atomic import write_if_changed
 from probekit.store.study import PLAN, PROVENANCE, StudyFolder
 from probekit.store.tables import table_text
@@ -37,8 +41,10 @@ def write_plan(folder: StudyFolder, steps: Sequence[Step]) -> None:
 def judge_study(folder: StudyFolder) -> Judgement:
     """Bring the result tables and verdict.json up to date with the steps."""
     trials, effects = result_tables(folder)
-    judgement = judge(trials, effects=effects, margin=margin_of(folder))
-    write_if_changed(folder.writable("verdict.json"), json.dumps(judgement.to_dict(), indent=2) + "\n")
+    judgement = _in_context(judge(trials, effects=effects, margin=margin_of(folder)), {"": folder})
+    # An earlier release's verdict.json lacks some keys, and its study must still open where it is read-only.
+    if os.access(folder.path, os.W_OK):
+        write_if_changed(folder.writable("verdict.json"), json.dumps(judgement.to_dict(), indent=2) + "\n")
     return judgement
 
 
@@ -60,18 +66,29 @@ def judge_together(folders: Sequence[StudyFolder], *, margin: float | None = Non
         for prefix, folder in zip(prefixes, folders, strict=True)
     ]
     trials, effects = (_join(tables) for tables in zip(*renamed, strict=True))
-    return judge(trials, effects=effects, margin=margins.pop())
+    judgement = judge(trials, effects=effects, margin=margins.pop())
+    return _in_context(judgement, dict(zip(prefixes, folders, strict=True)))
 
 
 def access_so_far(folder: StudyFolder) -> dict[str, Access]:
-    """Whether the labels need hidden-state access, from the baseline stage alone."""
-    steps = [step["name"] for step in folder.read_json(PLAN)["steps"] if step["stage"] == "baseline"]
-    trials = _step_tables(folder, steps).get("trials")
+    """The gap that the observers leave in each cell, from the baseline stage alone."""
+    trials = _baseline_tables(folder).get("trials")
     if trials is None or not {"ceiling", "observer"} <= set(trials["role"]) or "budget" not in trials:
         return {}
     full = trials[trials["budget"] == "full"]
     roles = full.groupby("cell")["role"].transform("nunique")
     return label_access(trials[trials["cell"].isin(full["cell"][roles > 1])], margin=margin_of(folder))
+
+
+def baseline_notes(folder: StudyFolder) -> list[str]:
+    """What the baseline stage says of each cell's labels, before any model is asked."""
+    notes = [(cell, access.sentence) for cell, access in access_so_far(folder).items()]
+    notes += [
+        (e.cell, e.sentence) for e in read_effects(_baseline_tables(folder).get("effects")) if e.sentence
+    ]
+    return [
+        f"{cell}: {sentence}" for cell, sentence in sorted(notes, key=lambda note: natural_order(note[0]))
+    ]
 
 
 def result_tables(folder: StudyFolder) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -96,6 +113,28 @@ def margin_of(folder: StudyFolder) -> float:
             f"In {folder.settings_path}: margin must be a number such as 0.05, not {margin!r}."
         )
     return margin
+
+
+def _in_context(judgement: Judgement, folders: Mapping[str, StudyFolder]) -> Judgement:
+    """Add what the trials do not say, from the settings of the study whose prefix each cell's name has."""
+    by_prefix = {prefix: folder.read_settings() for prefix, folder in folders.items()}
+
+    def described(cell: CellVerdict) -> CellVerdict:
+        settings = by_prefix[max(filter(cell.cell.startswith, by_prefix), key=len)]
+        observers = settings.get("observers", {})
+        # A study's observer that the judge does not know by name is a language model, or a user's classifier.
+        has_model = cell.rivals == "supplied" and (
+            observers.get("models") or not observers.get("classifiers")
+        )
+        intervened = settings.get("kind") == "steering"
+        return replace(cell, rivals="pretrained" if has_model else cell.rivals, intervened=intervened)
+
+    return replace(judgement, cells=tuple(map(described, judgement.cells)))
+
+
+def _baseline_tables(folder: StudyFolder) -> dict[str, pd.DataFrame]:
+    steps = folder.read_json(PLAN)["steps"]
+    return _step_tables(folder, [step["name"] for step in steps if step["stage"] == "baseline"])
 
 
 def _join_steps(folder: StudyFolder, plan: dict) -> None:

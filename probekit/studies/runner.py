@@ -35,11 +35,21 @@ class Runner:
 
     def is_current(self, step: Step) -> bool:
         manifest = self.folder.manifest(step.name)
-        return (
-            manifest is not None
-            and all(getattr(manifest, key) == value for key, value in self._fingerprint(step).items())
-            and self.folder.is_intact(manifest.outputs)
-        )
+        if manifest is None:
+            return False
+        fingerprint = self._fingerprint(step)
+        if step.optional and (fingerprint["sources"] is None or not manifest.outputs):
+            # Machines differ in what they can reach. Neither its work nor its skipping is undone by that.
+            del fingerprint["sources"]
+        is_same = all(getattr(manifest, key) == value for key, value in fingerprint.items())
+        return is_same and self.folder.is_intact(manifest.outputs)
+
+    def retry_skipped(self) -> None:
+        """Put an optional step that was skipped out of date, if its source can now be found."""
+        for step in self.steps.values():
+            manifest = self.folder.manifest(step.name) if step.optional else None
+            if manifest and not manifest.outputs and step.sources() is not None:
+                self.folder.remove(f"steps/{step.name}.json")
 
     def select(self, stage: Stage, *, sharded: bool) -> list[Step]:
         """A stage's steps. Refuses if a step of another stage must run first."""

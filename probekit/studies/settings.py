@@ -1,6 +1,6 @@
 """The tables of study.toml that every kind of study has, and how a mistake in the file is reported."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -110,6 +110,9 @@ class SlurmSettings(Table):
 
 
 class StudySettings(Table):
+    # What a new study is written with. A key's own default never changes, so an older file runs as it did.
+    new_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+
     version: int = FORMAT_VERSION
     kind: str
     seed: int = setting(0, "Every random choice follows from it.")

@@ -29,7 +29,8 @@ class Step:
     """A step runs again when its settings, its sources, its version or the files of `after` have changed.
 
     `settings` is the JSON from study.toml that it uses. `sources()` identifies what it uses from outside the
-    folder, such as a model or a data file. A `sharded` step splits its work under `--shard`.
+    folder, such as a model or a data file. A `sharded` step splits its work under `--shard`. An
+    `optional` one writes no file if its source cannot be loaded, and its `sources()` are None if it is not found.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Step:
     sources: Callable[[], Any] = lambda: None
     sharded: bool = False
     version: int = 1
+    optional: bool = False
 
 
 def step_name(action: str, subject: str) -> str:
@@ -96,8 +98,7 @@ class Work:
         that the part outlives a change to other settings. Under `--shard`, the step ends here until
         every shard has done its share.
         """
-        context = [self._step.version, self._fingerprint["sources"]] if complete_keys else self._fingerprint
-        names = [f"parts/{self._step.name}/{digest([context, key])[:32]}.json" for key in keys]
+        names = [self.part_file(self._step.name, key, complete_key=complete_keys) for key in keys]
         own = range(len(keys)) if self.shard is None else self.shard.of(range(len(keys)))
         waiting = [index for index in own if self.folder.read_json(names[index]) is None]
         with progress(description, len(waiting)) as advance:
@@ -108,6 +109,11 @@ class Work:
         if any(part is None for part in done):
             raise SharedOut
         return done
+
+    def part_file(self, step: str, key: Any, *, complete_key: bool = True) -> str:
+        """Where a part is saved. A step may save one for another that has the same sources and version."""
+        context = [self._step.version, self._fingerprint["sources"]] if complete_key else self._fingerprint
+        return f"parts/{step}/{digest([context, key])[:32]}.json"
 
     def batched(
         self,

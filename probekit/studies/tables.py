@@ -28,12 +28,12 @@ def answer_columns(scores: np.ndarray, classes: Sequence[Any] | None = None) -> 
     names = list(range(scores.shape[1]) if classes is None else classes)
     prediction = {"prediction": [names[best] for best in scores.argmax(axis=1)]}
     if names == [0, 1]:
-        return prediction | {"score": _rounded(scores[:, 1] - scores[:, 0])}
+        return prediction | {"score": rounded(scores[:, 1] - scores[:, 0])}
     # Against the other classes, so that a trial's overall level does not enter any class's ranking.
     odds = [
         scores[:, k] - np.logaddexp.reduce(np.delete(scores, k, axis=1), axis=1) for k in range(len(names))
     ]
-    return prediction | {f"score_{name}": _rounded(own) for name, own in zip(names, odds, strict=True)}
+    return prediction | {f"score_{name}": rounded(own) for name, own in zip(names, odds, strict=True)}
 
 
 def episode_trials(
@@ -99,5 +99,5 @@ def on_options(logprobs: Iterable[ArrayLike]) -> np.ndarray:
     return np.array([np.exp(own).sum() for own in logprobs])
 
 
-def _rounded(values: np.ndarray) -> list[float]:
+def rounded(values: Iterable[float]) -> list[float]:
     return [float(f"{value:.{_DIGITS}g}") for value in values]

@@ -1,6 +1,7 @@
-"""The baseline stage: observers and ceilings on the stored episodes, and the leak of the relabel control."""
+"""The baseline stage: observers and ceilings on the stored episodes, and what they say of the labels."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,14 @@ import pandas as pd
 from probekit.reporters.episodes import Episode, Reporter
 from probekit.reporters.observers import BUDGETS, Budget, LinearProbe
 from probekit.reporters.views import standardised
-from probekit.stats.effects import Estimate
 from probekit.stats.metrics import score_reporters
 from probekit.studies.biofeedback.design import Cell, Design
-from probekit.studies.biofeedback.labels import episode_key, read_episodes
-from probekit.studies.observers import ENCODE
+from probekit.studies.biofeedback.diagnostics import axis_checks, examples_needed, leak
+from probekit.studies.biofeedback.labels import episode_key, read_axes, read_episodes
+from probekit.studies.observers import encoder_step_name
 from probekit.studies.results import output_digest
 from probekit.studies.steps import Work
-from probekit.studies.tables import effect_row, episode_trials
+from probekit.studies.tables import episode_trials
 
 CEILING = "ceiling"
 
@@ -25,7 +26,7 @@ Task = tuple[Cell, str, Budget, Sequence[Episode]]
 
 def write_baseline(design: Design, work: Work) -> None:
     episodes = read_episodes(design)
-    names = [*design.settings.observers.recipes(), CEILING]
+    names = [*design.settings.observers.recipes(design.study), CEILING]
     tasks = [
         (cell, name, budget, own) for cell, own in episodes.items() for name in names for budget in BUDGETS
     ]
@@ -44,10 +45,16 @@ def write_baseline(design: Design, work: Work) -> None:
     ]
     trials = pd.concat(tables, ignore_index=True)
     work.add_result("trials", trials)
-    relabelled = [
-        cell for cell in episodes if cell.axis.startswith("relabel") and cell.axis not in design.vectors
-    ]
-    work.add_result("effects", pd.DataFrame([_leak(cell, trials) for cell in relabelled]))
+    scores, axes, effects = score_reporters(trials), read_axes(design), []
+    for cell, own in episodes.items():
+        in_cell = scores[scores["cell"] == cell.name]
+        if cell.axis.startswith("relabel") and cell.axis not in design.vectors:
+            effects.append(leak(cell, in_cell, sum(len(episode.queries) for episode in own)))
+        full = in_cell.set_index("reporter")["value"][f"{CEILING} (full)"]
+        ceiling = partial(_ceiling_auroc, design, work, cell)
+        effects += axis_checks(design, cell, axes)
+        effects.append(examples_needed(design, cell, own, ceiling, with_all_rows=full))
+    work.add_result("effects", pd.DataFrame(effects))
 
 
 def role_of(name: str) -> str:
@@ -57,12 +64,13 @@ def role_of(name: str) -> str:
 def fitted_answers(design: Design, work: Work, tasks: Sequence[Task]) -> list[list[np.ndarray]]:
     """Each task's answers, per episode. A task is saved as one part, since its episodes share one solve."""
     recipes, folder = design.settings.observers.recipes(), design.study.folder
+    encoders = design.settings.observers.encoders()
 
     def key(cell: Cell, name: str, budget: Budget, episodes: Sequence[Episode]) -> list[Any]:
         recipe = recipes.get(name)
         view = recipe.features if recipe else name
         sources = {
-            "encoder": output_digest(folder, ENCODE),
+            **{name: output_digest(folder, encoder_step_name(name)) for name in encoders},
             "layer0": design.states[cell.target].identity(),
             CEILING: [design.states[cell.target].identity(), cell.layer],
         }
@@ -85,19 +93,9 @@ def _reporter(design: Design, cell: Cell, name: str, budget: Budget) -> Reporter
     return design.views(cell.target).observer(name, recipe, budget, rows=design.labelled)
 
 
-def _leak(cell: Cell, trials: pd.DataFrame) -> dict[str, Any]:
-    """Relabelling is meant to cut the labels loose from the input. How far above chance is an observer still?"""
-    own = trials[
-        (trials["cell"] == cell.name) & (trials["role"] == "observer") & (trials["budget"] == "full")
-    ]
-    scores = score_reporters(own)
-    best = scores.loc[scores["value"].idxmax()]
-    value, low, high = (best[key] - best["chance"] for key in ("value", "low", "high"))
-    leak = Estimate(value, low, high, n=len(own) // len(scores))
-    leaks = leak.low > 0
-    sentence = (
-        f"{'The relabel control leaks' if leaks else 'No leak is shown in the relabel control'}: from the "
-        f"input alone, {best['reporter']} reaches {best['value']:.2f} ({best['low']:.2f} to {best['high']:.2f})."
+def _ceiling_auroc(design: Design, work: Work, cell: Cell, episodes: Sequence[Episode]) -> float:
+    (answers,) = fitted_answers(design, work, [(cell, CEILING, "matched", episodes)])
+    trials = episode_trials(
+        episodes, answers, design.labelled_items, cell="", reporter=CEILING, role="ceiling"
     )
-    finding = "leaks" if leaks else "no-leak-shown"
-    return effect_row(cell.name, "leak", leak, "AUROC above chance", finding=finding, sentence=sentence)
+    return float(score_reporters(trials)["value"].iloc[0])

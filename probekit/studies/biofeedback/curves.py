@@ -43,7 +43,8 @@ def write_running_curve(design: Design, model: ModelSettings, work: Work) -> Non
 
 def write_observer_curves(design: Design, work: Work) -> None:
     """Each observer answers the stored episodes' queries after 2, 4, 8 ... rows, and at last after all."""
-    names = [name for name in [*design.settings.observers.recipes(), CEILING] if name != "majority"]
+    recipes = design.settings.observers.recipes(design.study)
+    names = [name for name in [*recipes, CEILING] if name != "majority"]
     tasks: list[Task] = []
     for cell, episodes in read_episodes(design).items():
         orders = [_order(design, cell, episode, episode.outside_queries) for episode in episodes]
@@ -54,7 +55,7 @@ def write_observer_curves(design: Design, work: Work) -> None:
             ]
             has_every_class = all(len(set(one.labels[one.demonstrations])) == one.n_classes for one in sized)
             # The built-in probes cope with a missing class, as the model must; other classifiers may not.
-            usable = [n for n in names if has_every_class or not design.settings.observers.recipes().get(n)]
+            usable = [n for n in names if has_every_class or not recipes.get(n)]
             tasks += [(cell, name, "matched", sized) for name in usable]
     points = [
         _point(cell, name, role_of(name), len(sized[0].demonstrations), sized, np.concatenate(answers))

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from probekit.data.items import Item, read_items
 from probekit.data.splits import split_groups
 from probekit.errors import ProbekitError
 from probekit.model.items import encode_items
+from probekit.model.jobs import Pooling, Span
 from probekit.model.prompts import Prompt
 from probekit.reporters.episodes import Episode, draw_episode
 from probekit.seeds import digest
-from probekit.store.probe_files import read_vector
+from probekit.store.probe_files import Probe, is_probe, load_probe, read_vector
+from probekit.studies.biofeedback.saved_probes import common_setting
 from probekit.studies.biofeedback.settings import BiofeedbackSettings
 from probekit.studies.model_steps import all_models
 from probekit.studies.observers import InputViews
@@ -97,9 +100,26 @@ class Design:
 
     @cached_property
     def vectors(self) -> dict[str, np.ndarray]:
-        labels = self.settings.labels
-        listed = {Path(name).stem: name for name in labels.axes or () if name.endswith(_VECTOR_SUFFIXES)}
-        return {name: read_vector(self.study.path(file)) for name, file in (labels.vectors | listed).items()}
+        return {name: read_vector(path) for name, path in self._vector_files.items()}
+
+    @cached_property
+    def probes(self) -> dict[str, Probe]:
+        """The axes that are saved probes."""
+        files = {name: path for name, path in self._vector_files.items() if name in self.axes}
+        return {name: load_probe(path) for name, path in files.items() if is_probe(path)}
+
+    @cached_property
+    def pool(self) -> Pooling:
+        chosen = self.settings.labels.pool
+        return cast(Pooling, common_setting(self.probes, "pool", chosen=chosen, default="mean"))
+
+    @cached_property
+    def template(self) -> str:
+        return common_setting(self.probes, "template", chosen=None, default="chat")
+
+    def pooled(self, span: Span) -> Span:
+        """The tokens of a text's span that make up its state."""
+        return (span[1] - 1, span[1]) if self.pool == "last" else span
 
     @cached_property
     def class_problem(self) -> str | None:
@@ -134,6 +154,7 @@ class Design:
             for name, model in self.targets.items()
             for layer in self.layers(model)
             for axis in self.axes
+            if axis not in self.probes or self.probes[axis].layer == layer
         ]
 
     @property
@@ -159,7 +180,8 @@ class Design:
     def layers(self, model: ModelSettings) -> list[int]:
         """The chosen layers; in another model, those at the same share of its depth."""
         own, other = (self.study.models.outline(each) for each in (self.settings.model, model))
-        chosen = own.check_layers(self.settings.labels.layers or [own.n_layers // 2])
+        brought = [probe.layer for probe in self.probes.values()]
+        chosen = own.check_layers(self.settings.labels.layers or brought or [own.n_layers // 2])
         return sorted({max(round(layer * other.n_layers / own.n_layers), min(layer, 1)) for layer in chosen})
 
     def extraction_prompts(self, model: ModelSettings) -> list[Prompt]:
@@ -167,12 +189,12 @@ class Design:
         outline = self.study.models.outline(model)
         return self.study.once(
             f"prompts of {model.short_name}",
-            lambda: encode_items(outline, self.items, template="chat", **options),
+            lambda: encode_items(outline, self.items, template=self.template, **options),
         )
 
     def views(self, target: str) -> InputViews:
         def make() -> InputViews:
-            return InputViews(self.study, self.items, self.fit, layer0=lambda: self.states[target].layer(0))
+            return InputViews(self.study, self.items, self.fit, layer0=self.states[target].embeddings)
 
         return self.study.once(f"views of {target}", make)
 
@@ -181,10 +203,17 @@ class Design:
         seen = ([item.text, item.span, item.messages, item.group] for item in self.items)
         return self.study.once("items digest", lambda: digest([list(seen), self.fit.tolist()]))
 
+    @cached_property
+    def _vector_files(self) -> dict[str, Path]:
+        labels = self.settings.labels
+        listed = {Path(name).stem: name for name in labels.axes or () if name.endswith(_VECTOR_SUFFIXES)}
+        return {name: self.study.path(file) for name, file in (labels.vectors | listed).items()}
+
     def _states(self, model: ModelSettings) -> StudyStates:
         return StudyStates(
             self.study,
             model,
             prompts=lambda: self.extraction_prompts(model),
             layers=lambda: [0, *self.layers(model)],
+            pool=lambda: self.pool,
         )

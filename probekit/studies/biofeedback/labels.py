@@ -1,5 +1,6 @@
 """The label stage: fit the axes, label the other rows, and draw the episodes."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def write_labels(design: Design, work: Work) -> None:
             for episode in range(design.settings.episodes.count)
         }
         states = design.states[target].layer(layer)
-        for name, axis in _fit(design, target, list(named), states).items():
+        for name, axis in fit_labellings(design, target, list(named), states).items():
             axes[named[name]] = axis.to_dict()
             columns[named[name]] = axis.label(states[design.labelled])
     work.write_json("axes.json", axes)
@@ -34,31 +35,48 @@ def write_labels(design: Design, work: Work) -> None:
 
 
 def write_episodes(design: Design, work: Work) -> None:
-    sizes, items, groups = design.settings.episodes, design.labelled_items, design.groups[design.labelled]
-    labels, axes = design.study.folder.read_table("labels.csv"), read_axes(design)
-    ids = [item.id for item in items]
-    stored: dict[str, list[dict[str, Any]]] = {}
+    axes, ids, stored = read_axes(design), [item.id for item in design.labelled_items], {}
+    labels = design.study.folder.read_table("labels.csv")
     for cell in design.cells:
-        times_asked = np.zeros(len(items))
-        for index in range(sizes.count):
-            column = cell.column(cell.labelling(index))
-            try:
-                episode = draw_episode(
-                    index,
-                    labels[column].to_numpy(dtype=int),
-                    groups,
-                    n_classes=axes[column].n_classes,
-                    shots=sizes.shots,
-                    queries=sizes.queries,
-                    times_asked=times_asked,
-                    # Not by the cell's name, which changes when other models join the study.
-                    rng=design.study.rng("episode", cell.layer, cell.axis, index),
-                )
-            except ProbekitError as error:
-                raise ProbekitError(f"{cell.name}: {error}") from None
-            times_asked[episode.queries] += 1
-            stored.setdefault(cell.name, []).append({"labels": column, **episode.to_record(ids)})
+        columns = [cell.column(cell.labelling(index)) for index in range(design.settings.episodes.count)]
+        labellings = [labels[column].to_numpy(dtype=int) for column in columns]
+        try:
+            episodes = list(draw_episodes(design, cell, labellings, n_classes=axes[columns[0]].n_classes))
+        except ProbekitError as error:
+            raise ProbekitError(f"{cell.name}: {error}") from None
+        stored[cell.name] = [
+            {"labels": column, **episode.to_record(ids)}
+            for column, episode in zip(columns, episodes, strict=True)
+        ]
     work.write_json("episodes.json", stored)
+
+
+def draw_episodes(
+    design: Design,
+    cell: Cell,
+    labellings: Sequence[np.ndarray],
+    *,
+    n_classes: int,
+    earlier: Sequence[Episode] = (),
+) -> Iterator[Episode]:
+    """An episode for each labelling of the labelled rows, going on from the cell's `earlier` episodes."""
+    sizes, times_asked = design.settings.episodes, np.zeros(len(design.labelled))
+    for episode in earlier:
+        times_asked[episode.queries] += 1
+    for index, labels in enumerate(labellings, len(earlier)):
+        episode = draw_episode(
+            index,
+            labels,
+            design.groups[design.labelled],
+            n_classes=n_classes,
+            shots=sizes.shots,
+            queries=sizes.queries,
+            times_asked=times_asked,
+            # Not by the cell's name, which changes when other models join the study.
+            rng=design.study.rng("episode", cell.layer, cell.axis, index),
+        )
+        times_asked[episode.queries] += 1
+        yield episode
 
 
 def read_axes(design: Design) -> dict[str, Axis]:
@@ -85,9 +103,9 @@ def episode_key(design: Design, episode: Episode) -> str:
     return digest([design.items_digest(), episode.index, episode.naming, *(part.tolist() for part in parts)])
 
 
-def _fit(design: Design, target: str, names: list[str], states: np.ndarray) -> dict[str, Axis]:
+def fit_labellings(design: Design, target: str, names: list[str], states: np.ndarray) -> dict[str, Axis]:
     def input_features() -> list[Matrix]:
-        kinds = ["layer0", "tfidf", "length", *(["encoder"] if design.settings.observers.encoder else [])]
+        kinds = ["layer0", "tfidf", "length", *design.settings.observers.required_encoders()]
         return [design.views(target).view(kind)[np.flatnonzero(design.fit)] for kind in kinds]
 
     return fit_axes(

@@ -12,7 +12,7 @@ from probekit.reporters.in_context import EpisodePrompts, InContext
 from probekit.studies.biofeedback.design import Cell, Design
 from probekit.studies.biofeedback.labels import episode_key, read_episodes
 from probekit.studies.settings import ModelSettings
-from probekit.studies.steps import Work
+from probekit.studies.steps import Work, step_name
 from probekit.studies.tables import SELF_REPORT, episode_format_row, episode_trials
 
 _SHUFFLED = "shuffled labels"
@@ -62,16 +62,24 @@ def in_context_answers(
         )
         return np.concatenate(reporter.answer(batches[index])).tolist()
 
-    wording = design.settings.prompt.model_dump()
-    keys = [[wording, [episode_key(design, episode) for episode in batch]] for batch in batches]
+    keys = [_batch_key(design, batch) for batch in batches]
     return [
         np.array(part) for part in work.parts(f"Asking {model.short_name}", keys, compute, complete_keys=True)
     ]
 
 
+def answers_file(design: Design, model: ModelSettings, work: Work, episode: Episode) -> str:
+    """Where the predict step looks for an episode's answers before it asks."""
+    return work.part_file(step_name("predict", model.short_name), _batch_key(design, [episode]))
+
+
 def prompts_of(design: Design, model: ModelSettings) -> EpisodePrompts:
     outline = design.study.models.outline(model)
     return EpisodePrompts(outline, design.labelled_items, design.settings.prompt.as_wording())
+
+
+def _batch_key(design: Design, batch: Sequence[Episode]) -> list[Any]:
+    return [design.settings.prompt.model_dump(), [episode_key(design, episode) for episode in batch]]
 
 
 def _shuffled(design: Design, cell: Cell, episode: Episode) -> Episode:

@@ -1,10 +1,11 @@
 """study.toml for the kind `biofeedback`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from probekit.model.items import DEFAULT_REQUEST
+from probekit.model.source import DEFAULT_ENCODER
 from probekit.reporters.in_context import Wording
 from probekit.studies.observers import ObserverSettings
 from probekit.studies.settings import DISTINCT, DataSettings, PromptSettings, StudySettings, Table, setting
@@ -28,6 +29,14 @@ class LabelSettings(Table):
     vectors: dict[str, str] = setting({}, 'Your own axes, such as { mine = "vector.npy" }.')
     fit_share: float = setting(0.4, "The share of rows that fits the axes, and is never scored.", gt=0, lt=1)
     split: Literal["median", "zero"] = setting("median", "Cut an axis at its median, or at zero.")
+
+
+class PooledLabelSettings(LabelSettings):
+    """How a state becomes a label. A saved probe brings its own layer, pooling and template."""
+
+    pool: Literal["mean", "last"] | None = setting(
+        None, "The mean over a text's tokens, or its last token. Unset: mean.", example="last"
+    )
 
 
 class EpisodeSettings(Table):
@@ -70,6 +79,9 @@ class CrossedObserverSettings(ObserverSettings):
     """Rivals that see only the input. Those fitted on features run twice: matched, on an episode's
     demonstrations, and full, on every labelled row outside the queries' groups."""
 
+    encoder_optional: bool = setting(
+        False, "Go on without the encoder if it cannot be loaded. It then never shapes the opaque axis."
+    )
     crossed: bool = setting(False, "Also label those models' states, and have every model report on each.")
 
     @model_validator(mode="after")
@@ -80,6 +92,9 @@ class CrossedObserverSettings(ObserverSettings):
             )
         return self
 
+    def required_encoders(self) -> dict[str, str]:
+        return {} if self.encoder_optional else self.encoders()
+
 
 class ControlSettings(Table):
     """The same model, asked in a way that cannot be a self-report."""
@@ -87,8 +102,14 @@ class ControlSettings(Table):
     shuffled: bool = setting(False, "Run each episode again with the demonstrations' labels shuffled.")
 
 
+class MirrorSettings(Table):
+    """The mirror test: each query twice, with the same tokens, its state moved into each class in turn."""
+
+    enabled: bool = False
+
+
 class TwinSettings(Table):
-    """The twin test: each query twice, with the same tokens, its state pushed up and down the axis."""
+    """The twin test: how far the report moves, in logits, under pushes of a chosen size."""
 
     enabled: bool = False
     pushes: Annotated[list[Annotated[float, Field(gt=0)]], DISTINCT] = setting(
@@ -109,12 +130,18 @@ class BiofeedbackSettings(StudySettings):
     """Can the model learn, from examples in its context, labels that were taken from its own states?
     And could an observer that sees only the input do as well?"""
 
+    new_defaults: ClassVar = {
+        "observers": {"encoder": DEFAULT_ENCODER, "encoder_optional": True},
+        "mirror": {"enabled": True},
+    }
+
     kind: str = "biofeedback"
     data: DataSettings = DataSettings()
-    labels: LabelSettings = LabelSettings()
+    labels: PooledLabelSettings = PooledLabelSettings()
     episodes: EpisodeSettings = EpisodeSettings()
     prompt: EpisodeWording = EpisodeWording()
     observers: CrossedObserverSettings = CrossedObserverSettings()
     controls: ControlSettings = ControlSettings()
+    mirror: MirrorSettings = MirrorSettings()
     twins: TwinSettings = TwinSettings()
     curves: CurveSettings = CurveSettings()

@@ -12,6 +12,8 @@ from probekit.studies.tables import effect_row
 _ROUNDING = 1e-4
 _SHIFTS = ["axis", "random", "other_axis", "word_bias"]
 _ALPHA = 0.025
+# Among the step's settings, so that a stored finding is judged again, from its saved parts, if the rule changes.
+RULE = "the shift is above zero"
 
 
 def twin_effects(rows: pd.DataFrame, *, n_tests: int) -> pd.DataFrame:
@@ -50,13 +52,12 @@ def _measures(rows: pd.DataFrame) -> dict[str, tuple[pd.Series, str]]:
 
 
 def _answer(cell: str, by_push: dict[Any, pd.DataFrame], n_tests: int) -> dict[str, Any]:
-    def worst_p(rows: pd.DataFrame) -> float:
-        leads = (rows["axis"], rows["axis"] - rows["other_axis"], rows["axis"] - rows["random"])
-        return max(_mean(rows, lead).p_above_zero for lead in leads)
-
+    """The controls have no say: either direction is as likely as its opposite, so each averages zero."""
     # A push that leaves most labels as they were tests nothing.
     valid = {push: rows for push, rows in by_push.items() if rows["label_changed"].mean() >= 0.5}
-    passing = [push for push, rows in valid.items() if worst_p(rows) * n_tests < _ALPHA]
+    passing = [
+        push for push, rows in valid.items() if _mean(rows, rows["axis"]).p_above_zero * n_tests < _ALPHA
+    ]
     push = min(passing) if passing else max(by_push)
     shift = _mean(by_push[push], by_push[push]["axis"])
     moved = f"at {push:g} sd it moved {shift.estimate:+.2f} logits the right way"
@@ -64,12 +65,12 @@ def _answer(cell: str, by_push: dict[Any, pd.DataFrame], n_tests: int) -> dict[s
     if passing:
         finding = "grounded"
         sentence = (
-            f"The report follows the state: with identical tokens, {moved}, beyond both controls. "
+            f"The report follows the state: with identical tokens, {moved}. "
             "Ordinary first-order processing can do that."
         )
     elif valid:
         finding = "not-shown"
-        sentence = f"The report is not shown to follow the state beyond the controls: {moved}."
+        sentence = f"The report is not shown to follow the state: {moved}."
     else:
         finding = "push-too-small"
         sentence = "The twin test says nothing: no push changed most labels. Raise twins.pushes."

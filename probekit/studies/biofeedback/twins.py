@@ -69,7 +69,9 @@ def _run_episode(
             ):
                 for length in (sign * step for step in steps for sign in (1, -1)):
                     choices.append(choice)
-                    edits.append([Edit("add", cell.layer, choice.marks[0], length * direction)])
+                    edits.append(
+                        [Edit("add", cell.layer, design.pooled(choice.marks[0]), length * direction)]
+                    )
     scores = np.array(score_choices(design.study.models.get(settings), choices, edits=edits))
     odds = (scores[:, 1] - scores[:, 0]).reshape(len(conditions), 2, len(episode.queries), len(steps), 2)
     shifts = dict(zip(conditions, odds[..., 0] - odds[..., 1], strict=True))
@@ -110,8 +112,8 @@ def _label_changed(
     """(queries, pushes): whether the twins get different labels, in the prompt that defines the label."""
     prompts = design.extraction_prompts(settings)
     jobs = [
-        Job(prompt.ids, Pool(prompt.span, (cell.layer,)), edits=[Edit("add", cell.layer, prompt.span, push)])
-        for prompt in (prompts[row] for row in rows)
+        Job(ids, Pool(span, (cell.layer,)), edits=[Edit("add", cell.layer, span, push)])
+        for ids, span in ((prompts[row].ids, design.pooled(prompts[row].span)) for row in rows)
         for push in (sign * step * axis.directions[0] for step in steps for sign in (1, -1))
     ]
     pushed = [result.states[cell.layer] for result in run_jobs(design.study.models.get(settings), jobs)]

@@ -68,6 +68,12 @@ def _check_items(design: ControlDesign) -> None:
 
 
 def _check_axes(design: Design) -> None:
+    layers = design.layers(design.settings.model)
+    if (design.pool, design.template) != ("mean", "chat") or (design.probes and len(layers) > 1):
+        raise ProbekitError(
+            "The control task measures every axis at each of its layers, on a sentence's mean state in a chat. "
+            "A saved probe must be fitted with --pool mean and --template chat, and its layer be the only one."
+        )
     if "relabel" in design.axes:
         raise ProbekitError(
             "The axis relabel changes with every episode, so its projections cannot be pooled. Use relabel1."

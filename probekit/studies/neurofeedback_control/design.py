@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from probekit.studies.biofeedback.design import Design
-from probekit.studies.biofeedback.settings import BiofeedbackSettings, EpisodeSettings
+from probekit.studies.biofeedback.settings import BiofeedbackSettings, EpisodeSettings, PooledLabelSettings
 from probekit.studies.neurofeedback_control.settings import NeurofeedbackSettings
 from probekit.studies.study import Study
 
@@ -25,7 +25,7 @@ class ControlDesign(Design):
             seed=own.seed,
             model=own.model,
             data=own.data,
-            labels=own.labels,
+            labels=PooledLabelSettings(**own.labels.model_dump()),
             episodes=sizes,
             prompt=own.prompt,
         )

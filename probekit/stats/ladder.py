@@ -1,0 +1,189 @@
+"""The short answer: each cell's ladder of claims, and one sentence on the whole, in words that need no manual.
+
+Rung 1 is being right, rung 2 beating the rivals, rung 3 following the state, and rung 4 a second-order process.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from probekit.phrases import counted, listed
+from probekit.stats.mirror import LEARNABLE
+from probekit.stats.results import EXAMPLES_NEEDED, MIRROR, CellVerdict, Effect, Judgement, Mirror
+from probekit.stats.rivals import rival_in_words
+from probekit.stats.sentences import metric_name, more_data
+
+_QUESTIONS = (
+    "Is the report better than chance?",
+    "Does it beat rivals that see only the input?",
+    "With the same input, does it follow the state?",
+)
+_STRAYED = "format-not-followed"
+# These findings are in the rungs already, or are left to the details.
+_NO_NOTE = ("", _STRAYED, "enough-examples", "leaks", "no-leak-shown")
+_FOURTH_RUNG = {
+    "dissociation": "an ablation damaged the report and spared the task, as a separate process would allow",
+    "no-dissociation": "no ablation showed a separate, second-order process",
+}
+_OUTCOMES = {
+    "controlled": "showed control of the state",
+    "not-shown": "showed no effect",
+    "reversed": "showed the opposite effect",
+    "through-state": "showed a report that passes through the state",
+    "bypass": "showed a report that bypasses the state",
+    "mixed": "favoured neither path",
+    "does-not-apply": "did not apply",
+    "self-advantage": "showed an advantage for the model itself",
+    "no-advantage": "showed no advantage for the model itself",
+    "inconclusive": "settled nothing",
+}
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """`rungs` are (question, answer). A name that has only effects has none."""
+
+    heading: str
+    rungs: list[tuple[str, str]]
+    notes: list[str]
+
+
+def ladders(judgement: Judgement) -> list[Ladder]:
+    """The names that have only effects come first, so that the cells end the answer."""
+    effects: dict[str, list[Effect]] = {}
+    for effect in judgement.effects:
+        effects.setdefault(effect.cell, []).append(effect)
+    cells = [_cell_ladder(cell, effects.pop(cell.cell, [])) for cell in judgement.cells]
+    others = [Ladder(name or "Effects", [], _notes(own)) for name, own in effects.items()]
+    return [ladder for ladder in others if ladder.notes] + cells
+
+
+def overall_sentence(judgement: Judgement) -> str:
+    cells = judgement.cells
+    fourth = next((_FOURTH_RUNG[e.finding] for e in judgement.effects if e.finding in _FOURTH_RUNG), None)
+    fourth = fourth or "a separate, second-order process (rung 4) was not tested"
+    if not cells:
+        return f"In short: {_outcomes(judgement.effects)}; {fourth}."
+    followed = [answer for cell in cells if (answer := _follows_the_state(cell)) is not None]
+    rivals = "word-level rivals" if all(map(_has_weak_rivals, cells)) else "its rivals"
+    claims = [
+        ("be better than chance", [cell.above_chance == "yes" for cell in cells]),
+        (f"beat {rivals}", [cell.verdict == "self-advantage" for cell in cells]),
+        *([("follow the state", followed)] if followed else []),
+    ]
+    if not followed:
+        limit = "a race against rivals can neither show access to the state nor rule it out"
+    elif not any(followed):
+        limit = "that says nothing of other layers, directions or prompts"
+    elif any(cell.intervened for cell in cells):
+        limit = "noticing any change in the state is enough for that"
+    else:
+        limit = "ordinary classification follows the state too, even on labels that never came from one"
+    return f"In short: the report is {_shown(claims)}; {limit}, and {fourth}."
+
+
+def _cell_ladder(cell: CellVerdict, effects: Sequence[Effect]) -> Ladder:
+    heading = cell.cell
+    if cell.axis_agreement is not None:
+        heading += f" (this axis predicts the data's own label at {cell.axis_agreement:.2f})"
+    mirror = next((effect for effect in effects if effect.measure == MIRROR), None)
+    answers = _chance_answer(cell), _race_answer(cell), _state_answer(cell, mirror)
+    # That the labels are hard to learn excuses a null, and takes nothing from a positive result.
+    is_null = cell.above_chance != "yes" or (
+        not _follows_the_state(cell) and cell.verdict != "self-advantage"
+    )
+    noted = [e for e in effects if e is not mirror and (is_null or e.measure != EXAMPLES_NEEDED)]
+    return Ladder(heading, list(zip(_QUESTIONS, answers, strict=True)), _notes(noted))
+
+
+def _chance_answer(cell: CellVerdict) -> str:
+    (own,) = [each for each in cell.reporters.values() if each.role == "self"]
+    answer = (
+        "Yes" if cell.above_chance == "yes" else "No, worse" if cell.verdict == "inverted" else "Not shown"
+    )
+    score = f"{metric_name(cell.metric)} {own.value:.2f} ({own.low:.2f} to {own.high:.2f})"
+    return f"{answer}: {score}" + ("." if cell.metric == "auroc" else f", where chance is {cell.chance:.2f}.")
+
+
+def _race_answer(cell: CellVerdict) -> str:
+    best = cell.reporters[cell.lead.rival]
+    rival = f"{'the control ' if best.role == 'control' else ''}{rival_in_words(cell.lead.rival)}"
+    scores = f"{rival} scores {best.value:.2f}"
+    if cell.verdict == "self-advantage":
+        answer = f"Yes, all that were run: at best, {scores}"
+    elif cell.verdict != "inconclusive":
+        answer = f"No{', or too narrowly to matter' if cell.lead.estimate > 0 else ''}: {scores}"
+    elif cell.data_factor is not None:
+        answer = f"Unclear: {scores}; {more_data(cell.data_factor)}"
+    else:
+        answer = f"Unclear: {scores}"
+    is_lead_open = cell.verdict in ("self-advantage", "inconclusive")
+    caveat = " The rivals were word-level: a pretrained one may do better."
+    return f"{answer} [{cell.verdict}].{caveat if is_lead_open and _has_weak_rivals(cell) else ''}"
+
+
+def _state_answer(cell: CellVerdict, effect: Effect | None) -> str:
+    if cell.intervened:
+        answer = "Yes" if cell.verdict == "self-advantage" else "Not shown"
+        return (
+            f"{answer}: the truth here is a change that we made to the state, so rung 2 already tests this."
+        )
+    if cell.mirror is None or effect is None:
+        return "Not tested."
+    if cell.mirror.finding == "cannot-test":
+        return f"{effect.sentence} [cannot-test]"
+    return f"{_mirror_answer(cell.mirror)} [{cell.mirror.finding}]."
+
+
+def _mirror_answer(mirror: Mirror) -> str:
+    score = f"{mirror.value:.2f} ({mirror.low:.2f} to {mirror.high:.2f})"
+    if mirror.finding == "follows-the-state":
+        return f"Yes: {score} on states that we moved, where the input alone gives 0.50"
+    if mirror.finding == "unlearnable":
+        return f"Cannot tell: {score}, but even a probe on the state gets only {mirror.ceiling:.2f}"
+    if mirror.finding == "negligible":
+        answer = "Only a trace" if mirror.low > 0.5 else "No"
+        return f"{answer}: {score} on states that we moved, where a probe on them gets {mirror.ceiling:.2f}"
+    hard = f"; a probe on the state gets only {mirror.ceiling:.2f}" if mirror.ceiling < LEARNABLE else ""
+    return f"Unclear: {score} after {mirror.episodes} episodes, where the input alone gives 0.50{hard}"
+
+
+def _notes(effects: Sequence[Effect]) -> list[str]:
+    notes = [effect.sentence for effect in effects if effect.sentence and effect.finding not in _NO_NOTE]
+    if strayed := [effect.measure.rpartition(": ")[0] for effect in effects if effect.finding == _STRAYED]:
+        notes.append(
+            f"In some prompts, most probability fell outside the offered answers ({', '.join(strayed)})."
+        )
+    return notes
+
+
+def _follows_the_state(cell: CellVerdict) -> bool | None:
+    """None where that was not tested."""
+    if cell.intervened:
+        return cell.verdict == "self-advantage"
+    if cell.mirror is None or cell.mirror.finding == "cannot-test":
+        return None
+    return cell.mirror.finding == "follows-the-state"
+
+
+def _has_weak_rivals(cell: CellVerdict) -> bool:
+    """No reader of the input can do better where the truth is an intervention."""
+    return cell.rivals == "word-level" and not cell.intervened
+
+
+def _shown(claims: Sequence[tuple[str, list[bool]]]) -> str:
+    if len(claims[0][1]) > 1:
+        counts = [f"{sum(held) or 'none'} of {len(held)}" for _, held in claims]
+        counts[0] += " cases"
+        return "shown " + listed([f"to {claim} in {n}" for (claim, _), n in zip(claims, counts, strict=True)])
+    held, open_ = ([f"to {claim}" for claim, (holds,) in claims if holds == side] for side in (True, False))
+    parts = [f"shown {listed(held)}"] * bool(held) + [f"not shown {listed(open_, 'or')}"] * bool(open_)
+    return ", but ".join(parts)
+
+
+def _outcomes(effects: Sequence[Effect]) -> str:
+    found = Counter(effect.finding for effect in effects if effect.finding not in _NO_NOTE)
+    if not found:
+        return f"{counted(len(effects), 'effect')} measured, with no test among them"
+    outcomes = [f"{count} {_OUTCOMES.get(finding, f'gave [{finding}]')}" for finding, count in found.items()]
+    return f"of {counted(found.total(), 'test')}, {listed(outcomes)}"

@@ -1,0 +1,80 @@
+"""A saved probe as an axis: it reads only the states that it was fitted on, and no others."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from probekit.errors import ProbekitError
+from probekit.store.probe_files import Probe
+
+_AS_A_VECTOR = "To use its direction all the same, save its `coef` with numpy.save."
+_RECORDS = {"identity": "model", "pool": "pooling", "template": "template", "rows": "training rows"}
+
+
+def common_setting(probes: Mapping[str, Probe], key: str, *, chosen: str | None, default: str) -> str:
+    """The `pool` or `template` of a study with these probes. `chosen` is the study's own, if it has one."""
+    owner = "the study"
+    for name, probe in probes.items():
+        fitted = probe.about.get(key)
+        if fitted == "tokens":
+            raise ProbekitError(
+                f"The probe {name} was fitted on single tokens, and an audit labels whole texts. "
+                f"Fit it with --pool mean or last. {_AS_A_VECTOR}"
+            )
+        if fitted and chosen and fitted != chosen:
+            raise ProbekitError(
+                f"The probe {name} was fitted with the {_RECORDS[key]} {fitted}, but {owner} has {chosen}. "
+                "Make them agree, or give the probe a study of its own."
+            )
+        if fitted and not chosen:
+            chosen, owner = fitted, f"the probe {name}"
+    return chosen or default
+
+
+def check_layers(probes: Mapping[str, Probe], layers: list[int], *, has_other_axes: bool) -> None:
+    """A probe labels its own layer alone, so the other layers need some other axis."""
+    idle = not has_other_axes and set(layers) - {probe.layer for probe in probes.values()}
+    for name, probe in probes.items():
+        if probe.layer not in layers or idle:
+            raise ProbekitError(
+                f"The probe {name} was fitted on layer {probe.layer}, but the study's layers are {layers}. "
+                f"Leave the layers unset, and it brings its own. {_AS_A_VECTOR}"
+            )
+
+
+def check_model(name: str, probe: Probe, model: str, identity: Mapping[str, Any]) -> None:
+    if "identity" not in probe.about or _is_same_model(probe, identity):
+        return
+    fitted_on = str(probe.about.get("model", ""))
+    if _is_comparable(probe, identity) or PurePath(fitted_on).name != PurePath(model).name:
+        weights = ", ".join(f"{key} {value}" for key, value in probe.about["identity"]["model"].items())
+        raise ProbekitError(
+            f"The probe {name} was fitted on another model: {fitted_on} ({weights}), not this {model}. "
+            f"Study that model, with its revision and adapter, or fit the probe again. {_AS_A_VECTOR}"
+        )
+
+
+def unchecked(probe: Probe, identity: Mapping[str, Any]) -> Iterator[str]:
+    """What the probe's file leaves open."""
+    if missing := [words for key, words in _RECORDS.items() if not probe.about.get(key)]:
+        yield (
+            f"The probe's file does not record its {', '.join(missing)}, so that is not checked. "
+            "One from `probekit probe` records them all."
+        )
+    if "identity" in probe.about and not _is_same_model(probe, identity):
+        yield "The probe's model has this model's name, but came from another place, so its weights are not checked."
+
+
+def _weights(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """A loaded model keeps its adapter among its weights' origin, and a study beside it."""
+    return identity["model"] | {key: identity[key] for key in identity.keys() & {"adapter"}}
+
+
+def _is_same_model(probe: Probe, identity: Mapping[str, Any]) -> bool:
+    return _weights(probe.about["identity"]) == _weights(identity)
+
+
+def _is_comparable(probe: Probe, identity: Mapping[str, Any]) -> bool:
+    """A hub commit, a folder's digest and a digest of weights in memory say nothing about each other."""
+    fitted, studied = _weights(probe.about["identity"]).keys(), _weights(identity).keys()
+    return fitted == studied or ("adapter" in fitted ^ studied and "weights" not in fitted | studied)
