@@ -1,4 +1,4 @@
-"""Whatever a release made public is still there. Add lines to the fixture, and never remove one."""
+"""Whatever a release made public is still there. Add lines to the fixture, and never change one."""
 
 import inspect
 from pathlib import Path
@@ -60,7 +60,9 @@ def interface():
 
 def test_the_interface_is_the_one_that_is_recorded():
     lines = (ROOT / "tests/fixtures/interface.txt").read_text().splitlines()
-    recorded = {place: set(names.split()) for place, _, names in (line.partition(" = ") for line in lines)}
+    recorded = {}
+    for place, _, names in (line.partition(" = ") for line in lines):
+        recorded.setdefault(place, set()).update(names.split())
     assert {place: set(names) for place, names in interface().items()} == recorded
 
 

@@ -26,6 +26,35 @@ class Wired(LlamaForCausalLM):
         return CausalLMOutputWithPast(logits=self.lm_head(logits))
 
 
+class PackedWired(LlamaForCausalLM):
+    """Takes the packed path. A token's id and states ride in the engine's cache, beside its keys and values."""
+
+    def forward(self, input_ids, position_ids, attention_mask, cache, **_):
+        def with_earlier(values, slot):
+            return cache.update(values[None], values[None], -1 - slot)[0][0, 0]
+
+        hidden = self.model.embed_tokens(input_ids)
+        rotary = self.model.rotary_emb(hidden, position_ids)
+        ids, states = with_earlier(input_ids[..., None], 0)[:, 0], []
+        for layer, block in enumerate(self.model.layers):
+            states.append(with_earlier(hidden, 1 + layer))
+            hidden = block(hidden, attention_mask=attention_mask, position_embeddings=rotary, cache=cache)
+        # The engine picks the rows whose logits it wants from what the head is given.
+        rows = self.lm_head(torch.arange(input_ids.shape[1])[None, :, None]).flatten()
+        seen = attention_mask[0, 0, rows] == 0
+        logits = [self.rule(ids[own].tolist(), [layer[own] for layer in states]) for own in seen]
+        return CausalLMOutputWithPast(logits=torch.stack(logits)[None])
+
+
+def packed_wired_model(rule, *, tokenizer, **sizes):
+    """`rule(ids, states)` gives the last position's logits, from the states of every layer but the last."""
+    plain = tiny_network("llama", **sizes)
+    network = PackedWired(plain.config).eval()
+    network.load_state_dict(plain.state_dict())
+    network.lm_head, network.rule = torch.nn.Identity(), rule
+    return wrap_model(network, tokenizer)
+
+
 def wired_model(rule, *, seed=0, tokenizer=None, **sizes):
     """`rule(ids, states)` gives (tokens, vocabulary) logits, or one row of them for every position.
 

@@ -1,5 +1,6 @@
-"""The audit's figures: the verdicts and, where they were run, the crossed table, curves and twins."""
+"""The audit's figures: the verdicts and, where they were run, the mirror test, crossed table, curves and twins."""
 
+import textwrap
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,17 @@ import pandas as pd
 from matplotlib.ticker import NullLocator, ScalarFormatter
 
 from probekit.plots.crossed import draw_crossed
-from probekit.plots.panels import grid_shape, grid_width, line_with_band, panel_grid, with_numbers
+from probekit.plots.panels import (
+    draw_intervals,
+    grid_shape,
+    grid_width,
+    line_with_band,
+    panel_grid,
+    with_numbers,
+)
 from probekit.plots.style import CHANCE_LINE, ROLE_COLOURS, figure_files
 from probekit.plots.verdicts import draw_verdicts
-from probekit.stats.results import Judgement
+from probekit.stats.results import Judgement, Mirror
 from probekit.store.study import StudyFolder
 
 _DASHES: list[Any] = ["-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))]
@@ -33,6 +41,8 @@ def draw(folder: StudyFolder, judgement: Judgement, out: Path) -> list[Path]:
     n_axes = len({cell.cell.rpartition(", ")[2] for cell in judgement.cells})
     # A column per axis and a row per layer, where the page has room for that.
     stems = [draw_verdicts(judgement, out / "verdict", columns=n_axes if 2 <= n_axes <= 4 else 3)]
+    if mirrored := [(c.cell, c.mirror) for c in judgement.cells if c.mirror and c.mirror.episodes]:
+        stems.append(_draw_mirror(mirrored, out / "mirror"))
     places = folder.read_table("trials.csv")[["cell", "target"]].drop_duplicates()
     if places["target"].nunique() > 1:
         stems.append(draw_crossed(judgement, places.assign(panel=_crossed_panels(places)), out / "crossed"))
@@ -49,6 +59,30 @@ def _crossed_panels(places: pd.DataFrame) -> pd.Series:
     rank = parts.groupby([places["target"], "axis"]).cumcount()
     layers = parts.groupby([rank, "axis"])["layer"].transform(lambda own: "/".join(dict.fromkeys(own)))
     return "layer " + layers + ", " + parts["axis"]
+
+
+def _draw_mirror(cells: list[tuple[str, Mirror]], stem: Path) -> Path:
+    numbers = pd.DataFrame({"cell": name, **vars(mirror)} for name, mirror in cells)
+    names = [f"{textwrap.fill(name, 24)}\n{mirror.finding}" for name, mirror in cells]
+    height = 1.0 + 0.16 * sum(name.count("\n") + 2 for name in names)
+    with figure_files(stem, numbers, width=grid_width(1), height=height) as figure:
+        panel = figure.subplots()
+        chance = panel.axvline(0.5, label="any reader of the input", **CHANCE_LINE)
+        draw_intervals(
+            panel, numbers.assign(estimate=numbers["value"]), names, [ROLE_COLOURS["self"]] * len(names)
+        )
+        (report,) = panel.plot([], [], "o-", markersize=4, color=ROLE_COLOURS["self"], label="self-report")
+        style: dict[str, Any] = {
+            "markersize": 4,
+            "markerfacecolor": "white",
+            "color": ROLE_COLOURS["ceiling"],
+        }
+        (ceiling,) = panel.plot(numbers["ceiling"], numbers.index, "s", label="probe on the state", **style)
+        panel.set_xlim(min(0.45, numbers[["low", "ceiling"]].min(axis=None) - 0.02), 1.02)
+        panel.set_xlabel("AUROC on moved states,\n95% interval")
+        panel.grid(axis="x")
+        figure.legend(handles=[report, ceiling, chance], loc="outside lower center", ncols=2)
+    return stem
 
 
 def _draw_curves(table: pd.DataFrame, stem: Path) -> Path:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from probekit import __version__
 from probekit.phrases import counted
 from probekit.stats.results import Judgement
+from probekit.stats.rivals import is_encoder
 from probekit.stats.sentences import metric_name
 
 
@@ -21,10 +22,10 @@ class About:
 ABOUT = {
     "biofeedback": About(
         "Can the model predict labels that were taken from its own states?",
-        "Texts were labelled by linear axes in the model's mean hidden state, fitted on a separate split. The "
+        "Texts were labelled by linear axes in the model's hidden state, fitted on a separate split. The "
         "model predicted the labels of new texts from labelled examples in its context.",
-        "Every label is a function of the text, so a stronger observer could always do better. Only the twin "
-        "test closes that route.",
+        "Every label is a function of the text, so a stronger observer could always do better. Only the mirror "
+        "test closes that route, and its finding concerns one direction, layer and span.",
     ),
     "neurofeedback-control": About(
         "Can the model raise or lower a label from its own states on request?",
@@ -94,19 +95,28 @@ ABOUT = {
 }
 
 
+_MIRROR = (
+    "In the mirror test, queries ran twice with identical tokens, with the state moved equally far into each "
+    "class, and we took the AUROC of one query's class-1 twin against another's class-0 twin. It could stop after "
+    "8, 16, 24 or 32 episodes (one-sided at 0.0091 each, divided by the number of cells for a positive finding)."
+)
 _TWINS = (
     "In the twin test, queries ran twice with the same tokens, with the state pushed up and down the axis, "
-    "and the report's shift was compared with those under another axis's labels and a random direction."
+    "and the report's shift was tested against zero."
 )
 
 
-def methods_paragraph(kind: str, judgement: Judgement, *, models: Sequence[str], seed: int) -> str:
+def methods_paragraph(
+    kind: str, judgement: Judgement, *, models: Sequence[str], encoders: Sequence[str], seed: int
+) -> str:
     """`models` are the studied one, and then the others."""
     beside = f", beside {', '.join(models[1:])}," if models[1:] else ""
     sentences = [
         f"We studied {models[0]}{beside} with probekit {__version__} (study kind {kind}, seed {seed}).",
         ABOUT[kind].method,
     ]
+    if any(cell.mirror and cell.mirror.episodes for cell in judgement.cells):
+        sentences.append(_MIRROR)
     if any(effect.measure.startswith("twins") for effect in judgement.effects):
         sentences.append(_TWINS)
     if cells := judgement.cells:
@@ -120,9 +130,11 @@ def methods_paragraph(kind: str, judgement: Judgement, *, models: Sequence[str],
             _span([getattr(cell.sizes, name + "s") for cell in cells], name)
             for name in ("trial", "episode", "group")
         ]
+        names = sorted(frozenset().union(*rivals))
+        used = f" (sentence encoders, in order: {', '.join(encoders)})" if any(map(is_encoder, names)) else ""
         sentences += [
             f"We judged {counted(len(cells), 'cell')} of {sizes[0]} in {sizes[1]} and {sizes[2]}, by {metrics}.",
-            f"{opening}: {'; '.join(sorted(frozenset().union(*rivals)))}.",
+            f"{opening}: {'; '.join(names)}{used}.",
             "Intervals are 95% and paired, from a two-way cluster jackknife over groups and episodes. A "
             "self-advantage required the self-report to be above chance and every rival (one-sided tests at 0.025, "
             f"with Holm's correction over the cells), and the smallest lead of interest was {judgement.margin:g}.",

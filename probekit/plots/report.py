@@ -9,6 +9,7 @@ import jinja2
 
 from probekit.plots.methods import ABOUT, methods_paragraph
 from probekit.plots.tables import effect_table, reporter_table, verdict_table
+from probekit.stats.ladder import ladders, overall_sentence
 from probekit.stats.results import Judgement
 from probekit.store.atomic import write_if_changed
 from probekit.store.study import PROVENANCE, StudyFolder
@@ -21,6 +22,8 @@ def write_report(folder: StudyFolder, judgement: Judgement, figures: Sequence[Pa
     settings = folder.read_settings()
     kind, model = settings["kind"], _model_name(settings.get("model", {}))
     others = [_model_name(other) for other in settings.get("observers", {}).get("models", [])]
+    encoder = settings.get("observers", {}).get("encoder", [])
+    encoders = [encoder] if isinstance(encoder, str) else encoder
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("probekit.plots", "."),
         autoescape=True,
@@ -32,6 +35,8 @@ def write_report(folder: StudyFolder, judgement: Judgement, figures: Sequence[Pa
         kind=kind,
         model=model,
         about=ABOUT[kind],
+        answer=overall_sentence(judgement),
+        ladders=ladders(judgement),
         cells={cell.cell: cell for cell in judgement.cells},
         notes=judgement.notes,
         warnings=[f"{cell.cell}: {warning}" for cell in judgement.cells for warning in cell.warnings],
@@ -40,7 +45,9 @@ def write_report(folder: StudyFolder, judgement: Judgement, figures: Sequence[Pa
         reporters={cell.cell: reporter_table(cell) for cell in judgement.cells},
         effects=effect_table(judgement),
         prompt=_text(folder, "prompt.txt"),
-        methods=methods_paragraph(kind, judgement, models=[model, *others], seed=settings.get("seed", 0)),
+        methods=methods_paragraph(
+            kind, judgement, models=[model, *others], encoders=encoders, seed=settings.get("seed", 0)
+        ),
         provenance=_provenance(folder),
         settings=_text(folder, "study.toml"),
     )

@@ -21,7 +21,7 @@ def needs_access(cell: ScoredCell, *, margin: float) -> Access | None:
     else:
         answer, reason = (
             "unclear",
-            obstacle or f"its lead over {lead.rival} is real, but may be smaller or larger",
+            obstacle or f"its lead over {lead.rival} is real, but may be smaller",
         )
     sentence = sentences.access_sentence(ceiling, lead, answer, reason, margin=margin)
     return Access(ceiling, lead.rival, lead.estimate, lead.low, lead.high, answer, sentence)

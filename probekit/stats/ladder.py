@@ -13,21 +13,19 @@ from probekit.stats.results import EXAMPLES_NEEDED, MIRROR, CellVerdict, Effect,
 from probekit.stats.rivals import rival_in_words
 from probekit.stats.sentences import metric_name, more_data
 
-_QUESTIONS = (
-    "Is the report better than chance?",
-    "Does it beat rivals that see only the input?",
-    "With the same input, does it follow the state?",
-)
 _STRAYED = "format-not-followed"
 # These findings are in the rungs already, or are left to the details.
 _NO_NOTE = ("", _STRAYED, "enough-examples", "leaks", "no-leak-shown")
 _FOURTH_RUNG = {
     "dissociation": "an ablation damaged the report and spared the task, as a separate process would allow",
     "no-dissociation": "no ablation showed a separate, second-order process",
+    **dict.fromkeys(
+        ("no-task", "no-report"), "a separate, second-order process (rung 4) could not be tested"
+    ),
 }
 _OUTCOMES = {
     "controlled": "showed control of the state",
-    "not-shown": "showed no effect",
+    "not-shown": "did not show an effect",
     "reversed": "showed the opposite effect",
     "through-state": "showed a report that passes through the state",
     "bypass": "showed a report that bypasses the state",
@@ -76,24 +74,30 @@ def overall_sentence(judgement: Judgement) -> str:
     elif not any(followed):
         limit = "that says nothing of other layers, directions or prompts"
     elif any(cell.intervened for cell in cells):
-        limit = "noticing any change in the state is enough for that"
+        limit = "noticing that something is amiss can be enough for that"
     else:
         limit = "ordinary classification follows the state too, even on labels that never came from one"
-    return f"In short: the report is {_shown(claims)}; {limit}, and {fourth}."
+    return f"In short: the self-report is {_shown(claims)}; {limit}, and {fourth}."
 
 
 def _cell_ladder(cell: CellVerdict, effects: Sequence[Effect]) -> Ladder:
     heading = cell.cell
     if cell.axis_agreement is not None:
-        heading += f" (this axis predicts the data's own label at {cell.axis_agreement:.2f})"
+        heading += f" (this axis predicts the data's own label with AUROC {cell.axis_agreement:.2f})"
     mirror = next((effect for effect in effects if effect.measure == MIRROR), None)
-    answers = _chance_answer(cell), _race_answer(cell), _state_answer(cell, mirror)
+    has_control = any(each.role == "control" for each in cell.reporters.values())
+    rivals = f"{'its controls, and ' if has_control else ''}rivals that see only the input"
+    rungs = [
+        ("Is the self-report better than chance?", _chance_answer(cell)),
+        (f"Does it beat {rivals}?", _race_answer(cell)),
+        ("With the same input, does it follow the state?", _state_answer(cell, mirror)),
+    ]
     # That the labels are hard to learn excuses a null, and takes nothing from a positive result.
     is_null = cell.above_chance != "yes" or (
         not _follows_the_state(cell) and cell.verdict != "self-advantage"
     )
     noted = [e for e in effects if e is not mirror and (is_null or e.measure != EXAMPLES_NEEDED)]
-    return Ladder(heading, list(zip(_QUESTIONS, answers, strict=True)), _notes(noted))
+    return Ladder(heading, rungs, _notes(noted))
 
 
 def _chance_answer(cell: CellVerdict) -> str:
@@ -124,10 +128,8 @@ def _race_answer(cell: CellVerdict) -> str:
 
 def _state_answer(cell: CellVerdict, effect: Effect | None) -> str:
     if cell.intervened:
-        answer = "Yes" if cell.verdict == "self-advantage" else "Not shown"
-        return (
-            f"{answer}: the truth here is a change that we made to the state, so rung 2 already tests this."
-        )
+        answer = "Yes" if cell.verdict == "self-advantage" else "Not shown beyond the controls"
+        return f"{answer}: the truth is a change that we made to the state, so rung 2 tests this."
     if cell.mirror is None or effect is None:
         return "Not tested."
     if cell.mirror.finding == "cannot-test":
@@ -150,9 +152,12 @@ def _mirror_answer(mirror: Mirror) -> str:
 
 def _notes(effects: Sequence[Effect]) -> list[str]:
     notes = [effect.sentence for effect in effects if effect.sentence and effect.finding not in _NO_NOTE]
-    if strayed := [effect.measure.rpartition(": ")[0] for effect in effects if effect.finding == _STRAYED]:
+    if strayed := [effect for effect in effects if effect.finding == _STRAYED]:
+        shares = ", ".join(
+            f"{effect.estimate:.0%} for {effect.measure.rpartition(': ')[0]}" for effect in strayed
+        )
         notes.append(
-            f"In some prompts, most probability fell outside the offered answers ({', '.join(strayed)})."
+            f"The format was not always followed. The probability on the offered answers was {shares}."
         )
     return notes
 
@@ -172,10 +177,12 @@ def _has_weak_rivals(cell: CellVerdict) -> bool:
 
 
 def _shown(claims: Sequence[tuple[str, list[bool]]]) -> str:
-    if len(claims[0][1]) > 1:
-        counts = [f"{sum(held) or 'none'} of {len(held)}" for _, held in claims]
-        counts[0] += " cases"
-        return "shown " + listed([f"to {claim} in {n}" for (claim, _), n in zip(claims, counts, strict=True)])
+    if (n_cells := len(claims[0][1])) > 1:
+        first, *others = (
+            f"to {claim} in {sum(held) or 'none'}" + f" of the {len(held)} tested" * (len(held) < n_cells)
+            for claim, held in claims
+        )
+        return f"shown {listed([f'{first} of {n_cells} cases', *others])}"
     held, open_ = ([f"to {claim}" for claim, (holds,) in claims if holds == side] for side in (True, False))
     parts = [f"shown {listed(held)}"] * bool(held) + [f"not shown {listed(open_, 'or')}"] * bool(open_)
     return ", but ".join(parts)

@@ -21,18 +21,18 @@ _WORD_LEVEL = {
 def kind_of_rivals(observers: Iterable[str]) -> str:
     """`word-level`, `pretrained` or `supplied`, from the observers' names."""
     others = {_without_budget(name) for name in observers} - _WORD_LEVEL.keys()
-    return "pretrained" if any(map(_is_encoder, others)) else "supplied" if others else "word-level"
+    return "pretrained" if any(map(is_encoder, others)) else "supplied" if others else "word-level"
 
 
 def rival_in_words(name: str) -> str:
     name = _without_budget(name)
-    if _is_encoder(name):
+    if is_encoder(name):
         return "a probe on a sentence encoder" if name == ENCODER else f"a probe on sentence {name}"
     return _WORD_LEVEL.get(name, f'"{name}"')
 
 
-def _is_encoder(name: str) -> bool:
-    return re.fullmatch(rf"{ENCODER}( \d+)?", name) is not None
+def is_encoder(name: str) -> bool:
+    return re.fullmatch(rf"{ENCODER}( \d+)?", _without_budget(name)) is not None
 
 
 def _without_budget(name: str) -> str:

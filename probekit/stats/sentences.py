@@ -73,7 +73,7 @@ def access_sentence(ceiling: str, lead: Lead, answer: str, reason: str, *, margi
     meaning = {
         "yes": "The state holds something that these observers do not find in the input, though a better one might",
         "no": f"They leave under {margin:g}, as {reason} shows, so a report has no room to beat them",
-        "unclear": f"That shows neither a gap of {margin:g} nor the lack of one: {reason}",
+        "unclear": f"Whether the gap reaches {margin:g} is not settled: {reason}",
     }[answer]
     return f"The gap that these observers leave: {_gap(ceiling, lead)}. {meaning}."
 

@@ -38,7 +38,7 @@ class Runner:
         if manifest is None:
             return False
         fingerprint = self._fingerprint(step)
-        if step.optional and (fingerprint["sources"] is None or not manifest.outputs):
+        if step.optional and None in (fingerprint["sources"], manifest.sources):
             # Machines differ in what they can reach. Neither its work nor its skipping is undone by that.
             del fingerprint["sources"]
         is_same = all(getattr(manifest, key) == value for key, value in fingerprint.items())
@@ -48,7 +48,7 @@ class Runner:
         """Put an optional step that was skipped out of date, if its source can now be found."""
         for step in self.steps.values():
             manifest = self.folder.manifest(step.name) if step.optional else None
-            if manifest and not manifest.outputs and step.sources() is not None:
+            if manifest and manifest.sources is None and step.sources() is not None:
                 self.folder.remove(f"steps/{step.name}.json")
 
     def select(self, stage: Stage, *, sharded: bool) -> list[Step]:
@@ -90,6 +90,8 @@ class Runner:
         for name in set(previous.outputs if previous else ()) - set(work.outputs):
             self.folder.remove(name)
         outputs = {name: str(self.folder.file_digest(name)) for name in work.outputs}
+        if step.optional and not outputs:
+            fingerprint["sources"] = None
         libraries = {"probekit": __version__} | {name: version(name) for name in _LIBRARIES}
         manifest = Manifest(**fingerprint, outputs=outputs, results=work.results, libraries=libraries)
         self.folder.write_manifest(step.name, manifest)

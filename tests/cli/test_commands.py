@@ -15,7 +15,7 @@ SIZES = ("--episodes", 2, "--shots", 6, "--queries", 6)
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def here(tmp_path, monkeypatch, default_encoder):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PROBEKIT_CACHE", raising=False)
     sentences(tmp_path / "rows.csv")
@@ -61,10 +61,49 @@ def test_audit_writes_a_study_that_the_other_commands_go_on_from(tmp_path, tiny_
     )
     assert any((tmp_path / "caches").iterdir())
     assert invoke_json("run", study)["ran"] == []
-    for source in (study, study / "trials.csv"):
-        assert invoke_json("verdict", source)["cells"] == document["cells"]
-    text = invoke(*flags).stdout
-    assert text.index("95% interval") < text.index(f"layer 3, pc1: {document['cells'][1]['verdict']}.")
+    assert invoke_json("verdict", study)["cells"] == document["cells"]
+    tested, last = (cell["mirror"] for cell in document["cells"])
+    assert set(tested) == {"finding", "value", "low", "high", "ceiling", "episodes"}
+    assert (tested["episodes"] >= 8, last["finding"], last["value"]) == (True, "cannot-test", None)
+    assert {cell["rivals"] for cell in document["cells"]} == {"pretrained"}
+    # The trials alone hold the race, and nothing of the effects.
+    assert invoke_json("verdict", study / "trials.csv")["cells"] == [
+        cell | {"mirror": None, "axis_agreement": None} for cell in document["cells"]
+    ]
+    short, whole = invoke(*flags).stdout, invoke(*flags, "--details").stdout
+    assert "95% interval" not in short and "95% interval" in whole and whole.endswith(short)
+    assert f"layer 3, pc1: {document['cells'][1]['verdict']}." in whole
+    assert not list(study.glob("study.*.toml"))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "encoder", "mirror"),
+    [
+        ([], [], "tiny", True),
+        (["--no-encoder", "--no-mirror"], [], None, False),
+        (["--no-encoder", "--no-mirror"], ["--mirror", "--encoder", "a", "--encoder", "b"], ["a", "b"], True),
+        (["--encoder", "a"], ["--no-mirror"], "a", False),
+        (["--encoder", "a"], ["--no-encoder"], None, True),
+        (None, [], None, False),
+    ],
+)
+def test_audit_keeps_a_folders_choice_of_encoder_and_mirror(
+    tmp_path, tiny_folder, monkeypatch, first, second, encoder, mirror
+):
+    monkeypatch.setattr("probekit.pipeline.Pipeline.run", lambda _: None)
+    monkeypatch.setattr("probekit.cli.audit.print_outcome", lambda *_, **__: None)
+    for name in ("a", "b"):
+        shutil.copytree(tiny_folder, name)
+    if first is None:
+        write_study(tmp_path / "s")
+    for flags in (first, second)[first is None :]:
+        result = invoke("audit", "--model", tiny_folder, "--data", "rows.csv", "--out", "s", *SIZES, *flags)
+        assert result.exit_code == 0, result.stderr
+    stored = tomllib.loads((tmp_path / "s/study.toml").read_text())
+    paths = {"tiny": str(tiny_folder), "a": str(tmp_path / "a"), "b": str(tmp_path / "b")}
+    expected = [paths[name] for name in encoder] if isinstance(encoder, list) else paths.get(encoder)
+    assert (stored["observers"].get("encoder"), stored["mirror"]["enabled"]) == (expected, mirror)
+    assert stored["observers"]["encoder_optional"] == (encoder == "tiny")
 
 
 def test_audit_keeps_the_settings_that_it_replaces(tmp_path, tiny_folder, no_figures):
@@ -100,7 +139,7 @@ def test_a_dry_run_shows_a_prompt_and_computes_nothing(tmp_path, tiny_folder):
 def test_init_writes_the_defaults_with_comments_and_overwrites_nothing(tmp_path, kind):
     assert invoke("init", kind, "s").exit_code == 0
     text, schema = (tmp_path / "s/study.toml").read_text(), load_kind(kind).settings
-    assert schema.model_validate(tomllib.loads(text)) == schema()
+    assert schema.model_validate(tomllib.loads(text)) == schema.model_validate(schema.new_defaults)
     assert text.count("#") > 20
     assert invoke("init", kind, "s").exit_code == 2
 
@@ -148,6 +187,8 @@ def test_check_fails_when_the_fast_path_is_wrong(tmp_path, monkeypatch):
         (["--data", "absent.csv"], "absent.csv", ""),
         (["--axes", "opaqe"], "no axis 'opaqe'", "Did you mean 'opaque'"),
         (["--axes", "logistic", "--label", "none"], "no labels", "--label"),
+        (["--encoder", "a", "--no-encoder"], "--encoder or --no-encoder", "not both"),
+        (["--encoder", "no/such/model"], "Cannot find the model", "spelling"),
         (["--crossed"], "needs other models", "--observer"),
         (["--observer", "no/such/model"], "Cannot find the model", "spelling"),
     ],

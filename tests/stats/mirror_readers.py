@@ -59,7 +59,7 @@ def moved_alike_either_way(asked):
 
 def made_less_sure(asked):
     """Each direction has a cost of its own, and the confident answer shrinks toward zero."""
-    cost = np.abs(asked.push) * np.exp(0.5 * asked.rng.normal(size=asked.push.shape))
+    cost = np.abs(asked.push) * np.exp(asked.rng.normal(size=asked.push.shape))
     return 2 * reads_text(asked) / (1 + cost)
 
 

@@ -1,6 +1,7 @@
 """A study of each format version opens, whole, with neither its model nor its cache. Never remake a fixture."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -44,3 +45,16 @@ def test_a_newer_version_is_refused_by_name(study):
     (study / "study.toml").write_text("version = 2\n" + (study / "study.toml").read_text())
     result = invoke("verdict", study)
     assert result.exit_code == 2 and "format version 2" in " ".join(result.stderr.split())
+
+
+def test_version_1_opens_where_it_is_read_only(study, monkeypatch):
+    monkeypatch.setattr("os.access", lambda _, mode: mode != os.W_OK)
+    assert invoke_json("verdict", study)["cells"][0]["mirror"] is None
+    assert (study / "verdict.json").read_bytes() == (FIXTURE / "verdict.json").read_bytes()
+
+
+def test_version_1_keeps_the_settings_of_the_steps_that_ran_its_model(study):
+    pipeline = Pipeline(study)
+    for name in ("extract-tiny", "label", "episodes", "predict-tiny"):
+        step, manifest = pipeline.runner.steps[name], pipeline.folder.manifest(name)
+        assert (step.settings, set(step.after)) == (manifest.settings, set(manifest.inputs))

@@ -1,10 +1,15 @@
 """The twin test's finding, on tables in which each condition fails alone."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from probekit.probes.axes import Axis
+from probekit.reporters.episodes import Episode
 from probekit.studies.biofeedback.twin_effects import twin_effects
+from probekit.studies.biofeedback.twins import _unrelated_labels
 
 
 def finding(n_tests=1, **means):
@@ -20,12 +25,24 @@ def finding(n_tests=1, **means):
     ("change", "expected"),
     [
         ({}, "grounded"),
-        ({"other_axis": 0.5}, "not-shown"),
-        ({"random": 0.5}, "not-shown"),
+        ({"other_axis": 0.5, "random": 0.5}, "grounded"),
         ({"axis": 0.0, "other_axis": -1.0, "random": -1.0}, "not-shown"),
         ({"n_tests": 10**6}, "not-shown"),
         ({"label_changed": 0.25}, "push-too-small"),
     ],
 )
-def test_a_grounded_report_beats_zero_and_both_controls_after_correction(change, expected):
+def test_a_grounded_report_beats_zero_after_correction_whatever_the_controls_drew(change, expected):
     assert finding(**change) == expected
+
+
+def test_the_other_axis_is_as_likely_as_its_opposite_so_its_shift_averages_zero():
+    rng = np.random.default_rng(0)
+    states, drawn = rng.normal(size=(40, 6)), rng.normal(size=6)
+    axis = Axis("pc1", np.eye(1, 6), 0.0, 1.0)
+    episode = Episode(0, axis.label(states), np.arange(40), np.arange(16), np.arange(16, 24), (0, 1))
+    one, opposite = (
+        _unrelated_labels(axis, states, episode, SimpleNamespace(standard_normal=lambda _, s=sign: s * drawn))
+        for sign in (1, -1)
+    )
+    # Opposite labels are the other naming of the same prompt, which turns the shift's sign.
+    assert (one + opposite == 1).all()

@@ -1,49 +1,19 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import probekit
 from tests.audits import small_study
-from tests.tiny import VOCABULARY, tiny_tokenizer
+from tests.studies.score_readers import (
+    LAYER,
+    ONE,
+    TOKENIZER,
+    favours_a_word,
+    leaning,
+    nearest_mean_on,
+    sentences_and_words,
+)
 from tests.wired import wired_model
-
-TOKENIZER = tiny_tokenizer()
-SCORE = TOKENIZER(" Score:").input_ids
-ASSISTANT = TOKENIZER("<|im_start|>assistant\n").input_ids
-(ZERO,), (ONE,) = TOKENIZER([" 0", " 1"]).input_ids
-LAYER = 1
-
-
-def sentences_and_words(ids):
-    """Each assistant turn's sentence as a slice, and the word after it (None for the query)."""
-    starts = [at + len(ASSISTANT) for at in range(len(ids)) if ids[at : at + len(ASSISTANT)] == ASSISTANT]
-    stops = [at for at in range(len(ids)) if ids[at : at + len(SCORE)] == SCORE]
-    words = [ids[at + len(SCORE)] if at + len(SCORE) < len(ids) else None for at in stops]
-    return [slice(start, stop) for start, stop in zip(starts, stops, strict=False)], words
-
-
-def leaning(toward_one):
-    logits = torch.full((VOCABULARY,), -30.0)
-    logits[ZERO], logits[ONE] = 0, toward_one
-    return logits
-
-
-def nearest_mean_on(layer):
-    """Learns from the demonstrations which way its states go with each word."""
-
-    def rule(ids, states):
-        spans, words = sentences_and_words(ids)
-        if len(set(words[:-1])) < 2:
-            return leaning(0)
-        *shown, query = [states[layer][span].mean(0) for span in spans]
-        zero, one = (
-            torch.stack([s for s, w in zip(shown, words, strict=False) if w == x]).mean(0)
-            for x in (ZERO, ONE)
-        )
-        return leaning(torch.tanh(((query - zero).norm() - (query - one).norm()) / (one - zero).norm()))
-
-    return rule
 
 
 def run_wired(tmp_path, rule, **settings):
@@ -81,11 +51,7 @@ def test_a_report_that_reads_the_state_passes_the_twin_test(tmp_path):
 
 
 def test_a_push_that_merely_favours_one_word_fails_the_twin_test(tmp_path, no_figures):
-    def rule(ids, states):
-        spans, _ = sentences_and_words(ids)
-        return leaning(states[LAYER][spans[-1]].mean(0).sum() / 10 if spans else 0)
-
-    _, effects = run_twins(tmp_path, rule)
+    _, effects = run_twins(tmp_path, favours_a_word)
     assert effects["follows the state"].finding == "not-shown"
     assert abs(effects["shift to one word"].estimate) > 0.01
     assert effects["shift"].estimate == 0
