@@ -1,3 +1,4 @@
+import shutil
 import sys
 from dataclasses import replace
 
@@ -135,3 +136,23 @@ def test_settings_reach_the_batch_script(tmp_path):
 def test_options_that_would_break_the_jobs_are_refused(settings, cause):
     with pytest.raises(ProbekitError, match=cause):
         executor_parameters(SlurmSettings(**settings))
+
+
+def test_jobs_run_the_mirror_test_and_go_on_without_an_encoder_that_they_cannot_load(
+    tmp_path, cluster, saved_model
+):
+    # The submitting process finds its config, and the jobs lack its weights.
+    encoder = shutil.copytree(
+        saved_model, tmp_path / "encoder", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    tables = {
+        "mirror": {"enabled": True},
+        "observers": {"basic": ["layer0"], "encoder": str(encoder), "encoder_optional": True},
+    }
+    pipeline = Pipeline(write_study(tmp_path / "study", saved_model, **tables))
+    pipeline.runner._run = None
+    (cell,) = run_on_slurm(pipeline).judgement.cells
+    assert (["mirror-tiny", "predict-tiny"], 2) in shape(cluster)
+    (local,) = Pipeline(write_study(tmp_path / "local", saved_model, **tables)).run().judgement.cells
+    assert (cell.rivals, cell.mirror.finding) == ("word-level", local.mirror.finding)
+    assert cell.mirror.value == pytest.approx(local.mirror.value, abs=1e-3)

@@ -20,7 +20,8 @@ from probekit.studies.tables import answer_columns, effect_row
 # Labels count as learnt at this AUROC, halfway from chance to a perfect score.
 LEARNT = 0.75
 _NEAR_CHANCE = 0.6
-_FEWEST_UNSEEN_PER_CLASS = 10
+# With fewer rows of some class, an agreement would be noise.
+_FEWEST_PER_CLASS = 5
 _FEWEST_EXAMPLES = 4
 
 
@@ -129,18 +130,20 @@ def _unseen_rows(design: Design, probe: Probe) -> np.ndarray:
 
 
 def _has_every_class(classes: np.ndarray, rows: np.ndarray) -> bool:
-    return bool(np.bincount(classes[rows], minlength=classes.max() + 1).min() >= _FEWEST_UNSEEN_PER_CLASS)
+    return bool(np.bincount(classes[rows], minlength=classes.max() + 1).min() >= _FEWEST_PER_CLASS)
 
 
 def _agreement(design: Design, cell: Cell, axes: Mapping[str, Axis], rows: np.ndarray) -> Estimate | None:
     """The projection's AUROC for the data's label, averaged over the cell's labellings, if they have its classes."""
     names = dict.fromkeys(cell.labelling(index) for index in range(design.settings.episodes.count))
     labellings = [axes[cell.column(name)] for name in names]
-    if design.classes is None or cell.axis.startswith("kmeans"):
+    n_classes = labellings[0].n_classes
+    # Several clusters are in no order that the data's classes could be matched to.
+    if design.classes is None or (n_classes > 2 and cell.axis.startswith("kmeans")):
+        return None
+    if n_classes != design.classes.max() + 1 or not _has_every_class(design.classes, rows):
         return None
     truth, states = design.classes[rows], design.states[cell.target].layer(cell.layer)[rows]
-    if not labellings[0].n_classes == design.classes.max() + 1 == len(set(truth)):
-        return None
     shared = {"item": rows, "group": design.groups[rows], "truth": truth, "reporter": "axis", "role": "self"}
     tables = []
     for index, axis in enumerate(labellings):
