@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Annotated, Any, Literal
@@ -129,7 +128,7 @@ def encoder_steps(
             texts, device = [input_text(item) for item in items()], study.settings.model.device
             try:
                 features = encode_texts(location, texts, cache_dir=study.cache_dir, device=device)
-            except ProbekitError as error:
+            except (ProbekitError, OSError) as error:
                 if not optional:
                     raise
                 log.warning(
@@ -140,9 +139,12 @@ def encoder_steps(
 
         @cache
         def identity() -> dict[str, Any] | None:
-            with suppress(*([ProbekitError] if optional else [])):
+            try:
                 return find_source(location).identity()
-            return None
+            except ProbekitError:
+                if not optional:
+                    raise
+                return None
 
         name = encoder_step_name(observer)
         return Step(name, "extract", run, model if optional else None, after, identity, optional=optional)

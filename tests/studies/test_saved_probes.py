@@ -74,6 +74,17 @@ def test_another_probe_at_the_same_path_gives_a_fresh_runs_trials(tmp_path, tiny
     assert probekit.run(folders[0]).to_dict() == probekit.run(folders[1]).to_dict()
 
 
+def test_a_probe_that_moves_to_another_of_the_studys_layers_takes_its_cell_along(
+    tmp_path, tiny_folder, probes
+):
+    folder = audit_of(tmp_path / "s", tiny_folder, ["../mine.safetensors", "pc1"], labels={"layers": [1, 2]})
+    for layer in (1, 2):
+        replace(probekit.load_probe(probes()), layer=layer).save(tmp_path / "mine.safetensors")
+        assert [cell.cell for cell in probekit.run(folder).cells if "mine" in cell.cell] == [
+            f"layer {layer}, mine"
+        ]
+
+
 def test_a_probe_that_conflicts_with_the_study_is_refused(tmp_path, tiny_folder, probes):
     other, namesake = (str(save_tiny(tmp_path / name, seed=1)) for name in ("other", "tiny"))
     conflicts = [

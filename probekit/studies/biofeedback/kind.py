@@ -52,7 +52,9 @@ def labelling_steps(design: Design) -> list[Step]:
             partial(write_labels, design),
             [settings.labels.model_dump(exclude={"pool"}), settings.seed, relabellings],
             [ITEMS, *(step.name for step in features)],
-            lambda: {name: digest(vector.tolist()) for name, vector in design.vectors.items()},
+            lambda: (
+                {name: digest(v.tolist()) for name, v in design.vectors.items()} | _brought_by_probes(design)
+            ),
         ),
         Step(
             "episodes",

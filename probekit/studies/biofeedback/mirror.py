@@ -98,16 +98,16 @@ def _ask(design: Design, model: ModelSettings, work: Work, task: _Task) -> dict[
     except ProbekitError as error:
         return {"obstacle": str(error)}
     # Under one naming, the demonstrations are the race's too. Answering its queries now computes them once.
-    race_file = task.race and answers_file(design, model, work, task.race)
-    is_shared = race_file and not work.folder.has(race_file)
-    race = prompts_of(design, model).choices(task.race) if task.race and is_shared else []
+    race: list[Choice] = []
+    if task.race and not work.folder.has(race_file := answers_file(design, model, work, task.race)):
+        race = prompts_of(design, model).choices(task.race)
     try:
         scores = np.array(
             score_choices(design.study.models.get(model), choices + race, edits=edits + [[]] * len(race))
         )
     except NonFiniteValues as error:
         return {"obstacle": str(error)}
-    if race_file and race:
+    if race:
         work.folder.write_json(race_file, scores[len(choices) :].tolist())
     return {"odds": np.diff(scores[: len(choices)]).reshape(len(_NAMINGS), -1, 2).tolist()}
 
