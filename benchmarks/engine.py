@@ -22,7 +22,7 @@ from probekit.model.items import encode_items
 from probekit.model.source import DEFAULT_MODEL
 from probekit.reporters.episodes import Episode
 from probekit.reporters.in_context import InContext
-from probekit.studies.biofeedback.settings import EpisodeWording
+from probekit.tasks.feedback.settings import EpisodeWording
 
 
 def report(job, peer, theirs, ours, difference, tolerance):

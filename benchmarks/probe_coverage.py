@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.metrics import r2_score, roc_auc_score
 
-from probekit.probing import probe
+from probekit.api.probing import probe
 from probekit.seeds import named_rng
 
 WIDTH = 30

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from probekit.reviewing import review
+from probekit.api.reviewing import review
 from probekit.seeds import named_rng
 
 ROWS = 200

@@ -15,13 +15,13 @@ import time
 import numpy as np
 import torch
 
+from probekit.kinds.steering.design import Design
+from probekit.kinds.steering.sweep import sweep_cases
 from probekit.model.loading import load_model
 from probekit.model.model import Model
 from probekit.model.source import DEFAULT_MODEL
-from probekit.pipeline import Pipeline
-from probekit.studies.steering.design import Design
-from probekit.studies.steering.sweep import sweep_cases
-from probekit.studies.steering.trials import Posed
+from probekit.study.pipeline import Pipeline
+from probekit.tasks.injection.trials import Posed
 
 CONCEPTS, EVERY, TARGET, TOLERANCE = 4, 3, 3.0, 1e-3
 

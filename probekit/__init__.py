@@ -9,37 +9,37 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from probekit.calibrating import calibrate as calibrate
+    from probekit.api.calibrating import calibrate as calibrate
+    from probekit.api.extraction import extract as extract
+    from probekit.api.probing import probe as probe
+    from probekit.api.reviewing import review as review
+    from probekit.api.studies import init as init
+    from probekit.api.studies import run as run
     from probekit.data.items import read_items as read_items
     from probekit.errors import ProbekitError as ProbekitError
-    from probekit.extraction import extract as extract
     from probekit.model.loading import load_model as load_model
     from probekit.model.loading import wrap_model as wrap_model
     from probekit.model.scoring import logprob as logprob
-    from probekit.pipeline import init as init
-    from probekit.pipeline import run as run
     from probekit.probes.logistic import fit_logistic as fit_logistic
-    from probekit.probing import probe as probe
-    from probekit.reviewing import review as review
     from probekit.stats.judge import judge as judge
     from probekit.stats.meta_d import meta_d_prime as meta_d_prime
     from probekit.store.probe_files import load_probe as load_probe
 
 _HOMES = {
     "ProbekitError": "errors",
-    "calibrate": "calibrating",
-    "extract": "extraction",
+    "calibrate": "api.calibrating",
+    "extract": "api.extraction",
     "fit_logistic": "probes.logistic",
-    "init": "pipeline",
+    "init": "api.studies",
     "judge": "stats.judge",
     "load_model": "model.loading",
     "load_probe": "store.probe_files",
     "logprob": "model.scoring",
     "meta_d_prime": "stats.meta_d",
-    "probe": "probing",
+    "probe": "api.probing",
     "read_items": "data.items",
-    "review": "reviewing",
-    "run": "pipeline",
+    "review": "api.reviewing",
+    "run": "api.studies",
     "wrap_model": "model.loading",
 }
 __all__ = list(_HOMES)

@@ -33,12 +33,12 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes most of a tiny audit's time."""
-    monkeypatch.setattr("probekit.pipeline.update_figures", lambda *_: [])
+    monkeypatch.setattr("probekit.api.studies.update_figures", lambda *_: [])
 
 
 @pytest.fixture
 def default_encoder(monkeypatch, tiny_folder):
     """A new audit's encoder is the tiny model, so that nothing is downloaded."""
-    from probekit.studies.biofeedback.settings import BiofeedbackSettings
+    from probekit.kinds.biofeedback.settings import BiofeedbackSettings
 
     monkeypatch.setitem(BiofeedbackSettings.new_defaults["observers"], "encoder", str(tiny_folder))

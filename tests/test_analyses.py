@@ -9,9 +9,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from probekit.pipeline import Pipeline
 from probekit.store.study import PROVENANCE, StudyFolder
-from probekit.studies.kinds import KINDS
+from probekit.study.pipeline import Pipeline
+from probekit.study.registry import KINDS
 from tests.audits import invoke_json
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from probekit.cli.main import main
 from probekit.data.items import BUILTIN_SENTENCES
-from probekit.pipeline import Pipeline
-from probekit.studies import models
+from probekit.study import models
+from probekit.study.pipeline import Pipeline
 from tests.tiny import save_tiny
 
 

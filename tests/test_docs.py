@@ -13,8 +13,8 @@ import pytest
 import probekit
 from probekit.data.items import BUILTIN_SENTENCES
 from probekit.model.source import DEFAULT_MODEL
-from probekit.studies.kinds import load_kind
-from probekit.studies.validation import validate
+from probekit.study.registry import load_kind
+from probekit.study.validation import validate
 from tests.audits import invoke
 from tests.tiny import save_tiny
 

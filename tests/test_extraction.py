@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from probekit.api.extraction import extract
 from probekit.errors import ProbekitError
-from probekit.extraction import extract
 from probekit.model.loading import load_model, wrap_model
 from tests.tiny import TEXTS, assert_close, reference, save_tiny, tiny_network, tiny_tokenizer
 

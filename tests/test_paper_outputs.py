@@ -14,7 +14,7 @@ from matplotlib.image import imread
 
 from probekit.plots.methods import ABOUT
 from probekit.store.tables import read_table, write_table
-from probekit.studies.kinds import KINDS
+from probekit.study.registry import KINDS
 from tests.audits import invoke, invoke_json
 from tests.store.test_study_format import FIXTURE
 

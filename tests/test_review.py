@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
+from probekit.api.reviewing import review
 from probekit.cli.main import main
 from probekit.errors import ProbekitError
-from probekit.reviewing import review
 
 COLUMNS = {"text": "text", "truth": "label", "answer": "said"}
 WORDS = ["".join(letters) for letters in np.random.default_rng(0).choice(list("bdfgklmnprstaeiou"), (900, 5))]

@@ -14,16 +14,24 @@ STUDIES = {
         _FILE
         | {"episodes": {"count": 2, "shots": 4, "queries": 4}, "labels": {"axes": ["opaque", "relabel"]}}
         | {"observers": {"models": ["../other"], "encoder": "../other"}, "controls": {"shuffled": True}}
-        | {"twins": {"enabled": True, "pushes": [2.0], "queries": 2}, "curves": {"enabled": True, "length": 4}},
+        | {
+            "twins": {"enabled": True, "pushes": [2.0], "queries": 2},
+            "curves": {"enabled": True, "length": 4},
+        },
         {"prompt": {"system": "Guess."}},
     ),
     "neurofeedback-control": (
-        _FILE | {"episodes": {"count": 2, "shots": [2]}, "control": {"tokens": 3, "fixed": 2, "components": 4}},
+        _FILE
+        | {"episodes": {"count": 2, "shots": [2]}, "control": {"tokens": 3, "fixed": 2, "components": 4}},
         {"control": {"tokens": 4}},
     ),
     "belief": ({}, {"episodes": {"queries": 6}}),
     "steering": (
-        {"concepts": {"count": 4}, "sweep": {"layers": [1], "strengths": [1.0]}, "fluency": {"min_share": 0.0}}
+        {
+            "concepts": {"count": 4},
+            "sweep": {"layers": [1], "strengths": [1.0]},
+            "fluency": {"min_share": 0.0},
+        }
         | {"texts": {"tokens": 4, "transcripts": 1}, "trials": {"sentences": 2}}
         | {"prompt": {"gaslight": ["Think of {concept}."], "instructions": ["Attend.", "Look."]}},
         {"sweep": {"strengths": [2.0]}},
@@ -83,7 +91,7 @@ def run_tiny(folder, kind, **changes):
     model = None
     if kind == "belief":
         # A random model knows no facts.
-        from tests.studies.believer import Believer, study_of
+        from tests.kinds.believer import Believer, study_of
 
         folder.mkdir(exist_ok=True)
         study_of(folder, model := Believer().model())

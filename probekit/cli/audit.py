@@ -75,7 +75,8 @@ def audit(out: Path | None, dry_run: bool, details: bool, as_json: bool, **flags
 
     A folder that already holds a study keeps its encoder and its mirror test, unless a flag changes them.
     """
-    from probekit.pipeline import Pipeline
+    from probekit.api.studies import run_and_draw
+    from probekit.study.pipeline import Pipeline
 
     if flags["encoder"] and flags["no_encoder"]:
         raise click.UsageError("Give either --encoder or --no-encoder, not both.")
@@ -86,13 +87,13 @@ def audit(out: Path | None, dry_run: bool, details: bool, as_json: bool, **flags
         return
     pipeline.check()
     pipeline.save_settings()
-    print_outcome(pipeline.folder.path, pipeline.run(), details=details, as_json=as_json)
+    print_outcome(pipeline.folder.path, run_and_draw(pipeline), details=details, as_json=as_json)
 
 
 def _choices_so_far(folder: Path) -> dict[str, Any]:
     """The tables that hold the choice of encoder and of the mirror test: the folder's own, or a new study's."""
+    from probekit.kinds.biofeedback.settings import BiofeedbackSettings
     from probekit.store.study import StudyFolder
-    from probekit.studies.biofeedback.settings import BiofeedbackSettings
 
     study, new = StudyFolder(folder), BiofeedbackSettings.new_defaults
     if not study.settings_path.is_file():

@@ -20,7 +20,7 @@ from probekit.cli.output import json_option, print_json, print_table, printable
 @json_option
 def calibrate(folder: Path, simulations: int, seed: int, cache_dir: Path | None, as_json: bool) -> None:
     """Find a study's false-alarm rate, and the smallest lead that it would detect."""
-    from probekit import calibrating
+    from probekit.api import calibrating
 
     result = calibrating.calibrate(folder, simulations=simulations, seed=seed, cache_dir=cache_dir)
     if as_json:

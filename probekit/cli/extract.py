@@ -17,7 +17,7 @@ from probekit.cli.options import (
 )
 from probekit.cli.output import json_option, print_json, printable
 from probekit.cli.study import run_stage
-from probekit.shards import WHOLE, Shard
+from probekit.study.shards import WHOLE, Shard
 
 if TYPE_CHECKING:
     from probekit.model.jobs import Pooling
@@ -71,17 +71,15 @@ def _extract_file(
     # Labels play no part here, so an odd label column must not stop the run.
     items = read_items(data, **flags | {"label": flags["label"] or "none"})
 
-    from probekit.extraction import fill_cache, shard_of
     from probekit.model.items import encode_items
-    from probekit.model.loading import load_model, load_outline
+    from probekit.model.loading import load_info, load_model
     from probekit.store.cache import default_cache_dir
+    from probekit.study.extraction import fill_cache, shard_of
 
-    outline = load_outline(
-        model, revision=loading["revision"], trust_remote_code=loading["trust_remote_code"]
-    )
+    info = load_info(model, revision=loading["revision"], trust_remote_code=loading["trust_remote_code"])
     chosen, prompts = (
-        outline.check_layers(layers),
-        shard_of(encode_items(outline, items, template=template), shard),
+        info.check_layers(layers),
+        shard_of(encode_items(info, items, template=template), shard),
     )
     loaded = load_model(model, **loading)
     rows = fill_cache(loaded, prompts, layers=chosen, pool=pool, cache_dir=cache_dir or default_cache_dir())

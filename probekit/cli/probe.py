@@ -19,7 +19,7 @@ from probekit.cli.output import json_option, print_json, print_table, printable
 from probekit.errors import ProbekitError
 
 if TYPE_CHECKING:
-    from probekit.probing import ProbeResult
+    from probekit.api.probing import ProbeResult
 
 _TITLES = {"cv": "Held-out groups", "test": "Test data"}
 _METRICS = {"auroc": "AUROC", "r2": "R²"}
@@ -73,7 +73,7 @@ def probe(
     **options: Any,
 ) -> None:
     """Predict a file's labels from each layer, beside baselines and controls."""
-    from probekit.checkpoints import probe_checkpoints
+    from probekit.api.checkpoints import probe_checkpoints
     from probekit.data.items import read_items
     from probekit.store.cache import default_cache_dir
 

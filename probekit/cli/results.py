@@ -39,7 +39,7 @@ def verdict(
     from probekit.plots.tables import as_csv, as_latex, as_markdown
     from probekit.stats.judge import judge
     from probekit.store.study import StudyFolder
-    from probekit.studies.results import judge_study, judge_together
+    from probekit.study.results import judge_study, judge_together
 
     if as_json and style != "text":
         raise click.UsageError("Give either --json or --format, not both.")
@@ -77,7 +77,7 @@ def verdict(
 @json_option
 def figure(folders: tuple[Path, ...], out: Path | None, width: float | None, as_json: bool) -> None:
     """Draw a study's figures, or several studies' cells in one, as PDF, SVG and PNG."""
-    from probekit.figures import draw_studies
+    from probekit.api.figures import draw_studies
 
     paths = draw_studies(folders, out=out, width=width)
     if as_json:

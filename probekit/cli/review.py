@@ -57,7 +57,7 @@ def review(
     file: str, embeddings: str | None, out: Path | None, details: bool, as_json: bool, **options: Any
 ) -> None:
     """Judge a table of any model's answers against observers fitted on its texts."""
-    from probekit import reviewing
+    from probekit.api import reviewing
 
     loading, model = {key: options.pop(key) for key in MODEL_KEYWORDS}, None
     if out is not None:

@@ -9,12 +9,12 @@ import click
 from probekit.cli.options import cache_dir_option, dry_run_option, shard_option, study_argument
 from probekit.cli.output import details_option, json_option, print_json, printable
 from probekit.cli.verdict_text import print_judgement
-from probekit.shards import Shard
-from probekit.studies.kinds import KINDS
+from probekit.study.registry import KINDS
+from probekit.study.shards import Shard
 
 if TYPE_CHECKING:
-    from probekit.pipeline import Outcome, Pipeline
-    from probekit.studies.steps import Stage
+    from probekit.study.pipeline import Outcome, Pipeline
+    from probekit.study.steps import Stage
 
 
 @click.command(epilog=f"KIND is one of: {', '.join(KINDS)}.")
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 @json_option
 def init(kind: str, folder: Path, as_json: bool) -> None:
     """Write a commented study.toml that runs as it is."""
-    from probekit import pipeline
+    from probekit.api import studies
 
-    path = pipeline.init(kind, folder)
+    path = studies.init(kind, folder)
     if as_json:
         print_json({"path": str(path)})
     else:
@@ -43,16 +43,14 @@ def run(
     folder: Path, cache_dir: Path | None, dry_run: bool, slurm: bool, details: bool, as_json: bool
 ) -> None:
     """Run whatever is out of date in a study."""
-    from probekit.pipeline import Pipeline
-    from probekit.slurm.study import run_on_slurm
+    from probekit.api.studies import run_and_draw
+    from probekit.study.pipeline import Pipeline
 
     pipeline = Pipeline(folder, cache_dir=cache_dir)
     if dry_run:
         print_preview(pipeline, as_json)
     else:
-        print_outcome(
-            folder, run_on_slurm(pipeline) if slurm else pipeline.run(), details=details, as_json=as_json
-        )
+        print_outcome(folder, run_and_draw(pipeline, slurm=slurm), details=details, as_json=as_json)
 
 
 @click.command()
@@ -91,9 +89,9 @@ def baseline(**options: Any) -> None:
 def run_stage(
     stage: "Stage", *, folder: Path, cache_dir: Path | None, as_json: bool, shard: Shard | None = None
 ) -> None:
-    from probekit.pipeline import Pipeline
     from probekit.stats.results import jsonable
-    from probekit.studies.results import access_so_far, baseline_notes
+    from probekit.study.pipeline import Pipeline
+    from probekit.study.results import access_so_far, baseline_notes
 
     pipeline = Pipeline(folder, cache_dir=cache_dir)
     ran, waiting = pipeline.run_stage(stage, shard=shard)

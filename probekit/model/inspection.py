@@ -9,40 +9,42 @@ from probekit.errors import ProbekitError
 from probekit.model import kernels
 from probekit.model.architecture import count_heads, why_not_packed
 from probekit.model.engine import Path, check_job, refuse_non_finite
-from probekit.model.looks import Look, Sight
+from probekit.model.inspected_forward import InspectedForward, as_job
+from probekit.model.inspection_requests import Inspection, InspectionRequest
 from probekit.model.model import Model
-from probekit.model.opened import Opened, as_job
 from probekit.model.packed import run_packed
 from probekit.model.plain import run_plain
 
 
 def inspect(
     model: Model,
-    looks: Sequence[Look],
+    looks: Sequence[InspectionRequest],
     *,
     attention: bool = False,
     outputs: bool = False,
     lens: bool = False,
     path: Path = "auto",
-) -> list[Sight]:
+) -> list[Inspection]:
     """The looks' results, in order. `outputs` reads the heads and the MLPs.
 
     Looks share their tokens up to the inspected ones, so many ablations of one prompt cost little more
     than those tokens. Attention is eager for the length of each pass.
     """
-    sights = dict(stream_sights(model, looks, attention=attention, outputs=outputs, lens=lens, path=path))
+    sights = dict(
+        stream_inspections(model, looks, attention=attention, outputs=outputs, lens=lens, path=path)
+    )
     return [sights[index] for index in range(len(looks))]
 
 
-def stream_sights(
+def stream_inspections(
     model: Model,
-    looks: Sequence[Look],
+    looks: Sequence[InspectionRequest],
     *,
     attention: bool = False,
     outputs: bool = False,
     lens: bool = False,
     path: Path = "auto",
-) -> Iterator[tuple[int, Sight]]:
+) -> Iterator[tuple[int, Inspection]]:
     """Yield (index, sight) as each look is finished, so that memory does not grow with their number."""
     heads = count_heads(model.config, model.name)
     jobs = [as_job(look, model.check_layers(None) if lens else ()) for look in looks]
@@ -51,17 +53,19 @@ def stream_sights(
         _check_look(model, look, heads)
     if not jobs:
         return
-    forward = Opened(model, looks, jobs, attention=attention, outputs=outputs, fast_kernels=path == "auto")
+    forward = InspectedForward(
+        model, looks, jobs, attention=attention, outputs=outputs, fast_kernels=path == "auto"
+    )
     packed = path == "auto" and why_not_packed(model.network) is None
     for index, result in (run_packed if packed else run_plain)(forward, forward.marked_jobs):
         seen = _lens(forward, np.stack([*result.states.values()]), looks[index]) if lens else np.zeros(0)
-        sight = Sight(result.logprobs, *forward.take(index), seen)
+        sight = Inspection(result.logprobs, *forward.take(index), seen)
         if any(np.isnan(values).any() for values in vars(sight).values()):
             refuse_non_finite(model)
         yield index, sight
 
 
-def _lens(forward: Opened, states: np.ndarray, look: Look) -> np.ndarray:
+def _lens(forward: InspectedForward, states: np.ndarray, look: InspectionRequest) -> np.ndarray:
     network, anatomy = forward.model.network, forward.anatomy
     weight = next(anatomy.final_norm.parameters())
     device = forward.device if weight.device.type == "meta" else weight.device
@@ -73,7 +77,7 @@ def _lens(forward: Opened, states: np.ndarray, look: Look) -> np.ndarray:
         return logits.log_softmax(dim=-1)[:, list(look.tokens)].cpu().numpy()
 
 
-def _check_look(model: Model, look: Look, heads: int) -> None:
+def _check_look(model: Model, look: InspectionRequest, heads: int) -> None:
     if not 1 <= look.last <= len(look.ids):
         raise ProbekitError(f"A prompt of {len(look.ids)} tokens has no last {look.last}. Inspect fewer.")
     for layer in (*look.patches, *(component.layer for component in look.ablations)):

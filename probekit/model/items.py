@@ -9,7 +9,7 @@ from probekit.model.prompts import Prompt
 from probekit.model.templates import Message, conversation
 
 if TYPE_CHECKING:
-    from probekit.model.model import Outline
+    pass
 
 DEFAULT_REQUEST = "Say something."
 TEMPLATES = ("chat", "plain")
@@ -37,7 +37,7 @@ def conversation_of(item: Readable, request: str) -> list[Message]:
 
 
 def encode_items(
-    model: "Outline",
+    model: "ModelInfo",
     items: Sequence[Readable],
     *,
     template: str,

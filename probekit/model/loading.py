@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 
 from probekit.errors import ProbekitError, import_extra, suggest
 from probekit.model.architecture import check_supported
-from probekit.model.model import Model, Outline
+from probekit.model.model import Model, ModelInfo
 from probekit.model.source import Source, find_source
 from probekit.progress import stderr
 
@@ -85,10 +85,8 @@ def wrap_model(hf_model: Any, tokenizer: Any) -> Model:
     return Model(network.name_or_path or type(network).__name__, network, tokenizer)
 
 
-def load_outline(
-    name: str | Path, *, revision: str | None = None, trust_remote_code: bool = False
-) -> Outline:
-    return Outline(str(name), *_load_config_and_tokenizer(find_source(name, revision), trust_remote_code))
+def load_info(name: str | Path, *, revision: str | None = None, trust_remote_code: bool = False) -> ModelInfo:
+    return ModelInfo(str(name), *_load_config_and_tokenizer(find_source(name, revision), trust_remote_code))
 
 
 def free_memory() -> None:

@@ -18,7 +18,7 @@ _CPU_TOKEN_BUDGET = 384
 _GPU_TOKEN_BUDGET = 4096
 
 
-class Outline:
+class ModelInfo:
     """A model's sizes and tokenizer, which are known before its weights are loaded."""
 
     def __init__(self, name: str, config: Any, tokenizer: Any) -> None:
@@ -57,7 +57,7 @@ class Outline:
             )
 
 
-class Model(Outline):
+class Model(ModelInfo):
     """Made by `load_model` or `wrap_model`. `network` is the transformers model."""
 
     def __init__(self, name: str, network: Any, tokenizer: Any, *, origin: dict[str, Any] | None = None):

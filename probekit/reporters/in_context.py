@@ -9,7 +9,7 @@ import numpy as np
 from probekit.data.items import Item
 from probekit.model.items import conversation_of
 from probekit.model.jobs import Span
-from probekit.model.model import Model, Outline
+from probekit.model.model import Model, ModelInfo
 from probekit.model.prompts import Choice, Question
 from probekit.model.scoring import score_choices
 from probekit.model.templates import Message
@@ -31,9 +31,9 @@ class Wording:
 class EpisodePrompts:
     """An episode's queries in one model's own template and tokens."""
 
-    def __init__(self, outline: Outline, items: Sequence[Item], wording: Wording) -> None:
-        self._outline, self._items, self._wording = outline, items, wording
-        self._prompter = outline.prompter.with_options(wording.template_options)
+    def __init__(self, info: ModelInfo, items: Sequence[Item], wording: Wording) -> None:
+        self._outline, self._items, self._wording = info, items, wording
+        self._prompter = info.prompter.with_options(wording.template_options)
         self._opening, self._closing = _around_label(wording.answer)
 
     def demonstrations(self, episode: Episode) -> list[Message]:

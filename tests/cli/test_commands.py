@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import probekit
-from probekit.studies.kinds import KINDS, load_kind
+from probekit.study.registry import KINDS, load_kind
 from tests.audits import invoke, invoke_json, sentences, small_study, write_study
 from tests.tiny import save_tiny
 
@@ -90,7 +90,7 @@ def test_audit_writes_a_study_that_the_other_commands_go_on_from(tmp_path, tiny_
 def test_audit_keeps_a_folders_choice_of_encoder_and_mirror(
     tmp_path, tiny_folder, monkeypatch, first, second, encoder, mirror
 ):
-    monkeypatch.setattr("probekit.pipeline.Pipeline.run", lambda _: None)
+    monkeypatch.setattr("probekit.study.pipeline.Pipeline.run", lambda _: None)
     monkeypatch.setattr("probekit.cli.audit.print_outcome", lambda *_, **__: None)
     for name in ("a", "b"):
         shutil.copytree(tiny_folder, name)

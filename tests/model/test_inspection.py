@@ -13,9 +13,9 @@ from scipy.stats import entropy
 from probekit.errors import ProbekitError
 from probekit.model.engine import run_jobs
 from probekit.model.inspection import inspect
+from probekit.model.inspection_requests import Component, InspectionRequest
 from probekit.model.jobs import Edit, Job
 from probekit.model.loading import wrap_model
-from probekit.model.looks import Component, Look
 from probekit.model.prompts import Choice
 from tests.tiny import PACKED, assert_close, tiny_network, tiny_tokenizer
 
@@ -28,7 +28,10 @@ PLACES = {
 }
 TOKENS = [7, 300, 11]
 START = list(range(20, 31))
-LOOKS = [Look(ids, TOKENS) for ids in ([*START, 40, 41, 42], [*START, 50, 51, 52], START, [9, 8], START)]
+LOOKS = [
+    InspectionRequest(ids, TOKENS)
+    for ids in ([*START, 40, 41, 42], [*START, 50, 51, 52], START, [9, 8], START)
+]
 
 
 @cache
@@ -178,10 +181,10 @@ def test_an_untested_family_is_refused_by_name():
 
 
 def test_a_question_is_read_where_its_options_part():
-    look = Look.at_parting(Choice([1, 2], [[3, 4, 5], [3, 6]], []))
+    look = InspectionRequest.at_parting(Choice([1, 2], [[3, 4, 5], [3, 6]], []))
     assert (look.ids, look.tokens) == ([1, 2, 3], [4, 6])
     with pytest.raises(ProbekitError, match="same token"):
-        Look.at_parting(Choice([1], [[3, 4], [3, 5], [6]], []))
+        InspectionRequest.at_parting(Choice([1], [[3, 4], [3, 5], [6]], []))
 
 
 def test_the_gpu_agrees_with_the_cpu(gpu):

@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from probekit.data.items import Item
 from probekit.errors import ProbekitError
 from probekit.model.items import conversation_of, encode_items
-from probekit.model.loading import load_outline, wrap_model
+from probekit.model.loading import load_info, wrap_model
 from probekit.model.prompts import Prompter, Question
 from probekit.model.scoring import logprob, score_choices
 from tests.tiny import CHAT_TEMPLATE, TEXTS, reference, tiny_network, tiny_tokenizer
@@ -175,7 +175,7 @@ def test_options_with_the_same_tokens_are_refused():
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2", "EleutherAI/pythia-70m"])
 def test_real_tokenizers_give_the_text_as_the_span(name):
-    tokenizer = load_outline(name).tokenizer
+    tokenizer = load_info(name).tokenizer
     assert Prompter(tokenizer).documents(["Hi"])[0][0] == tokenizer.convert_tokens_to_ids("<|endoftext|>")
     for text in [*TEXTS, "two   gaps", "a <|endoftext|> b"]:
         ids, span = chat(tokenizer, text)

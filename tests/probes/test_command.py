@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
-from probekit.checkpoints import probe_checkpoints
+from probekit.api.checkpoints import probe_checkpoints
+from probekit.api.extraction import extract
 from probekit.cli.main import main
 from probekit.data.items import read_items
-from probekit.extraction import extract
 from probekit.model.loading import load_model
 from probekit.probes.axes import fit_axes
 from probekit.store.probe_files import load_probe, read_vector

@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from probekit.api.probing import probe
 from probekit.errors import ProbekitError
-from probekit.probing import probe
 
 ITEMS, WIDTH = 120, 8
 Y = np.arange(ITEMS) % 2

@@ -4,7 +4,7 @@ import pandas as pd
 import tomlkit
 
 from probekit.data.items import BUILTIN_SENTENCES
-from probekit.pipeline import Pipeline
+from probekit.study.pipeline import Pipeline
 
 
 def write_study(folder, model, *, slurm=None, **tables):

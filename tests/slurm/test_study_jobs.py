@@ -8,12 +8,12 @@ from click.testing import CliRunner
 
 from probekit.cli.main import main
 from probekit.errors import ProbekitError
-from probekit.pipeline import Pipeline
-from probekit.slurm.cluster import executor_parameters
-from probekit.slurm.study import run_on_slurm
-from probekit.studies.biofeedback.kind import KIND
-from probekit.studies.settings import SlurmSettings
-from probekit.studies.steps import Step
+from probekit.kinds.biofeedback.kind import KIND
+from probekit.study.pipeline import Pipeline
+from probekit.study.settings import SlurmSettings
+from probekit.study.slurm.cluster import executor_parameters
+from probekit.study.slurm.study import run_on_slurm
+from probekit.study.steps import Step
 from tests.slurm.pretend import PretendCluster, run_it
 from tests.slurm.studies import assert_same_trials, write_study
 
@@ -26,7 +26,7 @@ def folder(tmp_path, saved_model):
 @pytest.fixture
 def cluster(monkeypatch, tmp_path, clock):
     cluster = PretendCluster(tmp_path)
-    monkeypatch.setattr("probekit.slurm.study.Cluster", lambda *_: cluster)
+    monkeypatch.setattr("probekit.study.slurm.study.Cluster", lambda *_: cluster)
     return cluster
 
 
@@ -62,8 +62,8 @@ def test_parts_that_depend_on_earlier_parts_get_an_array_of_their_own(folder, cl
         work.add_result("effects", pd.DataFrame([{"cell": "a", "measure": "b", "estimate": 1}]))
 
     kind = replace(KIND, steps=lambda _: [Step("both", "predict", sweep_then_report, sharded=True)])
-    monkeypatch.setattr("probekit.pipeline.load_kind", lambda _: kind)
-    monkeypatch.setattr("probekit.pipeline.update_figures", lambda *_: [])
+    monkeypatch.setattr("probekit.study.pipeline.load_kind", lambda _: kind)
+    monkeypatch.setattr("probekit.api.studies.update_figures", lambda *_: [])
     run_on_slurm(Pipeline(folder))
     assert shape(cluster) == [(["both"], 2), (["both"], 2)]
     assert len(computed) == 8

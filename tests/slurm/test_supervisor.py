@@ -3,10 +3,10 @@ from dataclasses import asdict
 import pytest
 
 from probekit.errors import ProbekitError
-from probekit.slurm.cluster import Listing, NoAnswer
-from probekit.slurm.supervisor import Supervisor
-from probekit.slurm.task import Report, Task
 from probekit.store.study import StudyFolder
+from probekit.study.slurm.cluster import Listing, NoAnswer
+from probekit.study.slurm.supervisor import Supervisor
+from probekit.study.slurm.task import Report, Task
 from tests.slurm.pretend import PretendCluster
 
 pytestmark = pytest.mark.usefixtures("clock")

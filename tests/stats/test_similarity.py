@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from probekit.errors import ProbekitError
+from probekit.kinds.metalinguistic.relations import pair_kinds
+from probekit.kinds.metalinguistic.settings import RelativeSettings
 from probekit.stats.similarity import similarity_regression
-from probekit.studies.metalinguistic.relations import pair_kinds
-from probekit.studies.metalinguistic.settings import RelativeSettings
 from tests.stats.simulated_models import model_pairs
 
 DATA_SETS = ["exp1_filtered", "exp1_unfiltered", "wikipedia", "news", "nonsense", "randomseq"]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from probekit.pipeline import Pipeline
 from probekit.store.study import StudyFolder
+from probekit.study.pipeline import Pipeline
 from tests.audits import invoke, invoke_json
 
 FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / "study-v1"

@@ -1,0 +1,1 @@
+"""Every public function, and the results that they return."""

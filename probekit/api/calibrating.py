@@ -1,0 +1,153 @@
+"""A finished study's false-alarm rate and power, from reporters that are planted in its own design."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.errors import ProbekitError
+from probekit.plots.calibration import draw_calibration
+from probekit.stats.power import POWER, Rates, simulate
+from probekit.stats.replicas import STATE
+from probekit.stats.results import JSON_VERSION, jsonable
+from probekit.stats.trials import read_cells
+from probekit.store.atomic import write_text
+from probekit.store.study import StudyFolder
+from probekit.store.tables import write_table
+from probekit.study.results import result_tables
+
+if TYPE_CHECKING:
+    from probekit.model.model import Model
+
+_KINDS = ("biofeedback", "custom")
+_FEWEST_SIMULATIONS = 20
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """`folder` holds the tables, the figure and the sentence."""
+
+    rates: Rates
+    sentence: str
+    folder: Path
+
+    def to_dict(self) -> dict[str, Any]:
+        tables = {name: tuple(table.to_dict("records")) for name, table in vars(self.rates).items()}
+        return {"version": JSON_VERSION, "sentence": self.sentence, **jsonable(tables)}
+
+
+def calibrate(
+    study_dir: str | Path,
+    *,
+    simulations: int = 500,
+    seed: int = 0,
+    model: "Model | None" = None,
+    cache_dir: str | Path | None = None,
+) -> Calibration:
+    """Write the study's `calibration` folder. docs/calibration.md gives the method.
+
+    The model is needed only where the cache has lost the states; `model` stands in for it as in `run`.
+    """
+    folder = StudyFolder(study_dir)
+    if (kind := folder.read_settings().get("kind")) not in _KINDS:
+        raise ProbekitError(
+            f"calibrate serves the kinds {' and '.join(_KINDS)}, where a report on each item's label is scored "
+            f"against fitted observers. {folder.path} is of the kind {kind!r}: read its intervals instead."
+        )
+    if simulations < _FEWEST_SIMULATIONS:
+        raise ProbekitError(
+            f"{simulations} simulations cannot show a rate. Use at least {_FEWEST_SIMULATIONS}."
+        )
+    trials = result_tables(folder)[0]
+    tables = [trials[trials["role"].isin(["observer", "control"])]]
+    if kind == "biofeedback":
+        tables += _true_states(folder, trials.drop_duplicates(["cell", "episode", "item"]), model, cache_dir)
+    rates = simulate(read_cells(pd.concat(tables, ignore_index=True)), simulations=simulations, seed=seed)
+
+    result = Calibration(rates, _sentence(rates, simulations), folder.path / "calibration")
+    write_table(result.folder / "false_alarms.csv", rates.false_alarms)
+    write_table(result.folder / "smallest_leads.csv", rates.cells)
+    draw_calibration(rates, result.folder / "power")
+    write_text(result.folder / "sentence.txt", result.sentence + "\n")
+    record = result.to_dict() | {"seed": seed, "trials_sha256": folder.file_digest("trials.csv")}
+    write_text(result.folder / "calibration.json", json.dumps(record, indent=2) + "\n")
+    return result
+
+
+def _true_states(
+    folder: StudyFolder, asked: pd.DataFrame, model: "Model | None", cache_dir: str | Path | None
+) -> list[pd.DataFrame]:
+    """Per episode, the trials of a reporter whose score is how far the state lies inside each class."""
+    from probekit.study.pipeline import Pipeline
+    from probekit.tasks.feedback.labels import read_axes
+
+    stale = ProbekitError(
+        f"The study's settings, data or states no longer match its trials. Run `probekit run {folder.path}`."
+    )
+    if not folder.has("steps/plan.json"):
+        raise ProbekitError(
+            f"{folder.path} has no steps to find its states by. Run `probekit run {folder.path}`."
+        )
+    design = Pipeline(folder.path, model=model, cache_dir=cache_dir).design
+    axes, episodes, tables = read_axes(design), folder.read_json("episodes.json"), []
+    row_of = {item["id"]: row for row, item in enumerate(folder.read_json("items.json"))}
+    if {cell.name for cell in design.cells} != set(asked["cell"]):
+        raise stale
+    for cell in design.cells:
+        states = design.states[cell.target].layer(cell.layer)
+        if len(states) != len(row_of):
+            raise stale
+        for episode, own in asked[asked["cell"] == cell.name].groupby("episode"):
+            axis = axes[episodes[cell.name][int(str(episode))]["labels"]]
+            queries = states[[row_of[item] for item in own["item"]]]
+            if (axis.label(queries) != own["truth"].astype(int)).any():
+                raise stale
+            margins = _margins(axis.project(queries) - axis.threshold)
+            columns = {name: values / axis.spread for name, values in margins.items()}
+            place = own[["cell", "target", "episode", "item", "group", "truth"]]
+            tables.append(place.assign(reporter=STATE, role="ceiling", **columns))
+    return tables
+
+
+def _margins(projection: np.ndarray) -> dict[str, np.ndarray]:
+    if projection.ndim == 1:
+        return {"score": projection}
+    return {
+        f"score_{k}": own - np.delete(projection, k, axis=1).max(axis=1) for k, own in enumerate(projection.T)
+    }
+
+
+def _sentence(rates: Rates, simulations: int) -> str:
+    worst, cells = rates.false_alarms.loc[rates.false_alarms["rate"].idxmax()], rates.cells.to_dict("records")
+    corrected = f", with Holm's correction over its {len(cells)} cells" if len(cells) > 1 else ""
+    sentences = [
+        f"In {simulations} simulated repeats of this study{corrected}, a reporter with no true lead over the best "
+        f"rival was given a self-advantage in {worst['rate']:.1%} (95% interval {worst['low']:.1%} to "
+        f"{worst['high']:.1%}; the worst of {len(rates.false_alarms)} kinds of reporter). That covers sampling error "
+        "only: a model that reads its input better than these rivals has a true lead, with no access to its state."
+    ]
+    detectable = [
+        f"{_rounded_up(row['lead_steady'])} ({_rounded_up(row['lead_uneven'])}) in {row['cell']}"
+        for row in cells
+        if not math.isnan(row["lead_steady"])
+    ]
+    if detectable:
+        sentences.append(
+            f"The smallest true lead in AUROC that was found {POWER:.0%} of the time (in brackets, if the "
+            f"reporter's skill varies by episode) was {'; '.join(detectable)}."
+        )
+    for row in cells:
+        if math.isnan(row["lead_steady"]):
+            sentences.append(
+                f"In {row['cell']}, no lead would be found {POWER:.0%} of the time: {row['best_rival']} reaches "
+                f"{row['rival_auroc']:.2f}, which at this size leaves too little room even for a perfect report."
+            )
+    return " ".join(sentences)
+
+
+def _rounded_up(lead: float) -> str:
+    return "none" if math.isnan(lead) else f"{math.ceil(100 * lead) / 100:.2f}"

@@ -1,0 +1,115 @@
+"""Probes a file's labels in one model or in several checkpoints, on the same folds: what `probekit probe` does."""
+
+import gc
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.api.extraction import States, extract
+from probekit.api.probing import ProbeResult, check_method, probe
+from probekit.data.groups import assign_groups
+from probekit.data.items import Item
+from probekit.errors import ProbekitError
+from probekit.probes.crossval import make_plan
+from probekit.probes.readouts import Method
+from probekit.probes.targets import Task, read_target
+from probekit.store.tables import write_table
+
+log = logging.getLogger(__name__)
+
+
+def probe_checkpoints(
+    checkpoints: Mapping[str, Callable[[], Any]],
+    items: Sequence[Item],
+    *,
+    test: Sequence[Item] | None = None,
+    out: str | Path | None = None,
+    extraction: Mapping[str, Any] | None = None,
+    method: Method | None = None,
+    task: Task = "auto",
+    folds: int = 5,
+    seed: int = 0,
+    jobs: int | None = None,
+) -> dict[str, ProbeResult]:
+    """Probe the items' labels in each checkpoint, on the same folds, with one model in memory at a time.
+
+    `checkpoints` maps a name to a function that loads the model. `extraction` holds keywords of `extract`.
+    Each result is saved under `out` as soon as it is ready.
+    """
+    # Whatever is wrong with the labels or the sizes shows here, before any model is loaded.
+    sets = [_labelled(items, "data")] + ([_labelled(test, "test data")] if test is not None else [])
+    everything = assign_groups([item for part in sets for item in part])
+    groups = np.array([item.group for item in everything])
+    is_test = np.arange(len(everything)) >= len(sets[0])
+    target = read_target([item.label for item in everything], task)
+    check_method(method, target)
+    make_plan(target, groups, is_test, words=None, folds=folds, seed=seed)
+    folders = _folders(list(checkpoints), Path(out)) if out is not None else {}
+
+    results = {}
+    for name, load in checkpoints.items():
+        model = load()
+        if folders:
+            # A folder that cannot be made should fail now, not after the sweep.
+            folders[name].mkdir(parents=True, exist_ok=True)
+        about = {"checkpoint": name, "model": model.name, "identity": model.identity()}
+        about["template"] = (extraction or {}).get("template", "chat")
+        labelled = [_labelled_states(model, part, extraction or {}) for part in sets]
+        del model
+        gc.collect()
+        result = probe(
+            *labelled[0],
+            groups=groups[~is_test],
+            test=labelled[1] if test is not None else None,
+            test_groups=groups[is_test],
+            method=method,
+            task="classes" if target.classes else "continuous",
+            folds=folds,
+            seed=seed,
+            jobs=jobs,
+        )
+        del labelled
+        probes = {layer: replace(each, about=each.about | about) for layer, each in result.probes.items()}
+        results[name] = replace(result, probes=probes)
+        if folders:
+            results[name].save(folders[name])
+    if out is not None and len(results) > 1:
+        _save_comparison(results, Path(out))
+    return results
+
+
+def _labelled(items: Sequence[Item], name: str) -> list[Item]:
+    kept = [item for item in items if item.label is not None]
+    if not kept:
+        raise ProbekitError(f"The {name} have no labels to probe. Name their column with --label.")
+    if len(kept) < len(items):
+        log.warning("Left out %d row(s) of the %s that have no label.", len(items) - len(kept), name)
+    return kept
+
+
+def _labelled_states(model: Any, items: list[Item], options: Mapping[str, Any]) -> tuple[States, list[Any]]:
+    # The text baseline and the search for repeats must see a whole conversation, not only its last message.
+    texts = tuple(item.whole_text for item in items)
+    return replace(extract(model, items, **options), texts=texts), [item.label for item in items]
+
+
+def _folders(names: list[str], out: Path) -> dict[str, Path]:
+    if len(names) == 1:
+        return {names[0]: out}
+    short = (re.sub(r"[^\w.-]+", "-", name)[-60:].strip(".-") for name in names)
+    return {name: out / f"{n}-{text}" for n, (name, text) in enumerate(zip(names, short, strict=True), 1)}
+
+
+def _save_comparison(results: Mapping[str, ProbeResult], out: Path) -> None:
+    from probekit.plots.probe import draw_checkpoints
+
+    tables = [result.table.assign(metric=result.metric, checkpoint=name) for name, result in results.items()]
+    table = pd.concat(tables, ignore_index=True)
+    write_table(out / "table.csv", table)
+    draw_checkpoints(table, out / "figure")

@@ -1,0 +1,113 @@
+"""`probekit.extract`: a model's states on some texts."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probekit.data.items import Item
+from probekit.data.spans import resolve_span
+from probekit.errors import ProbekitError, suggest
+from probekit.model.items import DEFAULT_REQUEST, encode_items
+from probekit.model.jobs import Pooling
+from probekit.store.cache import POOLS
+from probekit.study.extraction import can_cache, compute_states, fill_cache
+
+if TYPE_CHECKING:
+    from probekit.model.model import Model
+
+
+@dataclass(frozen=True)
+class States:
+    """What `extract` returns. `computed` and `reused` count items; `path` is the cache's folder, if any."""
+
+    texts: tuple[str, ...] = field(repr=False)
+    layers: tuple[int, ...]
+    pool: str
+    computed: int
+    reused: int
+    path: Path | None
+    _read: Callable[[int], Any] = field(repr=False)
+    _embeddings: np.ndarray | None = field(repr=False)
+
+    def layer(self, layer: int) -> Any:
+        """Float32 (items, width); for the pooling "tokens", a (tokens, width) array per item."""
+        if layer not in self.layers:
+            raise ProbekitError(f"Layer {layer} was not extracted. {suggest('', self.layers)}")
+        return self._read(layer)
+
+    def embeddings(self) -> np.ndarray:
+        """The mean layer-0 state over each span: the input alone, whatever the pooling and layers."""
+        return self._read(0) if self._embeddings is None else self._embeddings
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+
+def extract(
+    model: "Model",
+    texts: Iterable[Any],
+    *,
+    template: str = "chat",
+    pool: Pooling = "mean",
+    layers: Iterable[int] | None = None,
+    spans: Sequence[str | tuple[int, int] | None] | None = None,
+    cache_dir: str | Path | None = None,
+) -> States:
+    """The model's states on each text, or on the last message of each conversation.
+
+    Layer 0 enters the first block, and layer k leaves block k; None is all of them. `spans` gives, per
+    text, a substring or character offsets to read in place of the whole. With no `cache_dir`, nothing is stored.
+    """
+    if pool not in POOLS:
+        raise ProbekitError(f"Unknown pooling {pool!r}. {suggest(str(pool), POOLS)}")
+    chosen = model.check_layers(layers)
+    items = _as_items(texts, spans)
+    prompts = encode_items(model, items, template=template, request=DEFAULT_REQUEST)
+    path, computed = None, len(items)
+    if cache_dir is not None and can_cache(model):
+        rows = fill_cache(model, prompts, layers=chosen, pool=pool, cache_dir=Path(cache_dir))
+        path, computed = rows.cache.path, rows.computed
+        read: Callable[[int], Any] = lambda layer: rows.cache.read(rows.keys, layer)  # noqa: E731
+    else:
+        read = compute_states(model, prompts, layers=chosen, pool=pool).__getitem__
+    has_embeddings = pool == "mean" and 0 in chosen
+    embeddings = None if has_embeddings else compute_states(model, prompts, layers=(0,), pool="mean")[0]
+    own_texts = tuple(item.text for item in items)
+    return States(own_texts, chosen, pool, computed, len(items) - computed, path, read, embeddings)
+
+
+def _as_items(texts: Iterable[Any], spans: Sequence[Any] | None) -> list[Item]:
+    if isinstance(texts, str | Path | Mapping) or hasattr(texts, "columns"):
+        raise ProbekitError(
+            "extract takes a list of texts, conversations or items. Put a single text in a list; "
+            "read a file or a table with probekit.read_items."
+        )
+    items = [_as_item(str(index), entry) for index, entry in enumerate(texts)]
+    if not items:
+        raise ProbekitError("There are no texts to extract.")
+    if spans is None:
+        return items
+    if isinstance(spans, str) or len(spans) != len(items):
+        raise ProbekitError(f"spans needs one entry for each of the {len(items)} texts.")
+    return [
+        item if span is None else replace(item, span=resolve_span(item.text, span))
+        for item, span in zip(items, spans, strict=True)
+    ]
+
+
+def _as_item(position: str, entry: Any) -> Item:
+    if isinstance(entry, Item):
+        return entry
+    if isinstance(entry, str):
+        return Item(position, entry)
+    messages = entry.get("messages") if isinstance(entry, Mapping) else entry
+    if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
+        raise ProbekitError(f"Item {position} is neither a text nor a list of role and content messages.")
+    return Item(position, messages[-1]["content"], messages=tuple(messages))
+
+
+def _is_message(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and all(isinstance(entry.get(key), str) for key in ("role", "content"))

@@ -1,0 +1,175 @@
+"""Judges someone else's results, from a table of inputs, true labels and answers. It needs no model."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.data.reports import Reports, read_reports
+from probekit.errors import ProbekitError
+from probekit.progress import progress
+from probekit.reporters.folds import feature_observer, fold_episodes, text_observers
+from probekit.seeds import named_rng
+from probekit.stats.judge import judge
+from probekit.stats.results import Judgement
+from probekit.store.atomic import write_text
+from probekit.store.tables import write_table
+from probekit.study.tables import SELF_REPORT, answer_columns
+
+if TYPE_CHECKING:
+    from probekit.model.model import Model
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES = 3
+_FILES = ("trials.csv", "readings.csv", "verdict.json", "figures/verdict.png")
+
+
+@dataclass(frozen=True)
+class Review:
+    """`readings` has a row per answer: `item`, `answer`, `read_as` (empty where it is missing) and `how`."""
+
+    judgement: Judgement
+    trials: pd.DataFrame
+    readings: pd.DataFrame
+
+    def answer_counts(self) -> list[dict[str, Any]]:
+        """How many answers were read in each way, with the commonest of them. The missing ones come last."""
+        shown = self.readings["read_as"].where(self.readings["how"] != "score", "a number")
+        counts = [
+            {
+                "read_as": read_as or None,
+                "how": how,
+                "count": len(own),
+                "examples": own["answer"].value_counts().index[:_EXAMPLES].tolist(),
+            }
+            for (read_as, how), own in self.readings.groupby([shown, "how"])
+        ]
+        return sorted(counts, key=lambda row: row["read_as"] is None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.judgement.to_dict() | {"answers": self.answer_counts()}
+
+    def save(self, folder: str | Path) -> None:
+        from probekit.plots.verdicts import draw_verdicts
+
+        folder = Path(folder)
+        check_folder(folder)
+        write_text(folder / "verdict.json", json.dumps(self.to_dict(), indent=2) + "\n")
+        write_table(folder / "trials.csv", self.trials)
+        write_table(folder / "readings.csv", self.readings)
+        draw_verdicts(self.judgement, folder / "figures" / "verdict")
+
+
+def review(
+    source: Any,
+    *,
+    truth: str,
+    answer: str,
+    text: str | Sequence[str] = (),
+    group: str | None = None,
+    aliases: Mapping[str, str] | None = None,
+    scores_for: str | None = None,
+    embeddings: "Model | None" = None,
+    margin: float = 0.05,
+    seed: int = 0,
+    **file_options: Any,
+) -> Review:
+    """Fit observers on the `text` columns, across groups, and judge the answers against them.
+
+    `source` is anything that `read_table` reads. docs/review.md gives the rules by which answers are read.
+    """
+    reports = read_reports(
+        source,
+        text=[text] if isinstance(text, str) else text,
+        truth=truth,
+        answer=answer,
+        group=group,
+        aliases=aliases or {},
+        scores_for=scores_for,
+        **file_options,
+    )
+    if all(reading.label is None for reading in reports.readings):
+        raise ProbekitError(
+            f"No answer could be read as one of the classes ({', '.join(map(str, reports.classes))}); the "
+            f"first is {reports.answers[0][:60]!r}. Check --answer, or explain it with --alias WORD=CLASS."
+        )
+    trials = _trials(reports, embeddings, seed)
+    judgement = judge(trials, margin=margin)
+    if judgement.cells[0].verdict == "self-advantage":
+        log.warning(
+            "The observers know only what they could learn from these %d rows. If general knowledge can tell "
+            "the labels from the text, that explains the lead too: compare another model's answers.",
+            len(reports.items),
+        )
+    readings = {
+        "item": [item.id for item in reports.items],
+        "answer": reports.answers,
+        "read_as": ["" if each.label is None else str(each.label) for each in reports.readings],
+        "how": [each.how for each in reports.readings],
+    }
+    return Review(judgement, trials, pd.DataFrame(readings))
+
+
+def check_folder(folder: Path) -> None:
+    """Only an earlier review may be overwritten."""
+    taken = [name for name in ("study.toml", *_FILES) if (folder / name).exists()]
+    try:
+        is_review = "answers" in json.loads((folder / "verdict.json").read_bytes())
+    except (OSError, ValueError, TypeError):
+        is_review = False
+    if taken and not is_review:
+        raise ProbekitError(f"{folder} holds {taken[0]}, which is not from a review. Choose another folder.")
+
+
+def _trials(reports: Reports, embeddings: "Model | None", seed: int) -> pd.DataFrame:
+    groups = [item.group for item in reports.items]
+    episodes = fold_episodes(reports.truth, groups, rng=named_rng(seed, "review folds"))
+    observers = text_observers(*reports.texts, seed=seed)
+    if embeddings is not None:
+        features = np.hstack([_embed(embeddings, column) for column in reports.texts])
+        observers["layer0"] = feature_observer(features, seed=seed)
+    fold, scores = (
+        np.empty(len(groups), dtype=int),
+        np.empty((len(observers), len(groups), len(reports.classes))),
+    )
+    with progress("Fitting observers", len(episodes)) as advance:
+        for episode in episodes:
+            fold[episode.queries] = episode.index
+            for own, observer in zip(scores, observers.values(), strict=True):
+                own[episode.queries] = observer.answer([episode])[0]
+            advance(1)
+
+    names = [str(label) for label in reports.classes]
+    given = [reading.label for reading in reports.readings]
+    answers: dict[str, Any] = (
+        {"prediction": ["" if label is None else str(label) for label in given]}
+        if reports.scored_class is None
+        else {f"score_{reports.scored_class}": np.array(given, dtype=float)}
+    )
+    reporters = [{"reporter": SELF_REPORT, "role": "self", "budget": "", **answers}] + [
+        {"reporter": name, "role": "observer", "budget": "full", **answer_columns(own, names)}
+        for name, own in zip(observers, scores, strict=True)
+    ]
+    shared = {
+        "episode": fold,
+        "item": [item.id for item in reports.items],
+        "group": groups,
+        "truth": [names[k] for k in reports.truth],
+    }
+    return pd.concat([pd.DataFrame(shared | reporter) for reporter in reporters], ignore_index=True)
+
+
+def _embed(model: "Model", texts: Sequence[str]) -> np.ndarray:
+    """The mean layer-0 state of each text, and zeros for an empty one."""
+    from probekit.api.extraction import extract
+
+    distinct = sorted({text for text in texts if text.strip()})
+    states = extract(model, distinct, template="plain", layers=[0]).layer(0) if distinct else []
+    state_of = dict(zip(distinct, states, strict=True))
+    return np.array([state_of.get(text, np.zeros(model.width, np.float32)) for text in texts])

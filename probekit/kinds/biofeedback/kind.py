@@ -1,0 +1,76 @@
+"""The audit's steps, and what each depends on."""
+
+from functools import partial
+
+from probekit.kinds.biofeedback.baseline import write_baseline
+from probekit.kinds.biofeedback.check import check
+from probekit.kinds.biofeedback.curves import write_observer_curves, write_running_curve
+from probekit.kinds.biofeedback.design import Design
+from probekit.kinds.biofeedback.diagnostics import LEARNT
+from probekit.kinds.biofeedback.mirror import write_mirror
+from probekit.kinds.biofeedback.mirror_episodes import PLAN_STEP, write_mirror_plans
+from probekit.kinds.biofeedback.predict import write_predictions
+from probekit.kinds.biofeedback.settings import BiofeedbackSettings
+from probekit.kinds.biofeedback.twin_effects import RULE
+from probekit.kinds.biofeedback.twins import write_twins
+from probekit.seeds import digest
+from probekit.study.items import ITEMS
+from probekit.study.model_steps import model_step
+from probekit.study.steps import Step
+from probekit.study.study import Kind
+from probekit.tasks.feedback.steps import labelling_steps
+
+_EPISODES = (ITEMS, "label", "episodes")
+
+
+def _steps(design: Design) -> list[Step]:
+    study, settings = design.study, design.settings
+    steps = labelling_steps(design)
+    observers = [settings.observers.model_dump(include={"basic", "encoder", "classifiers"}), settings.seed]
+    after = [step.name for step in steps]
+    if settings.mirror.enabled:
+        # An optional encoder that comes or goes must not run the model again.
+        labelling = [step.name for step in steps if not step.optional]
+        sizes = [settings.episodes.model_dump(), settings.labels.split, settings.seed]
+        steps.append(Step(PLAN_STEP, "label", partial(write_mirror_plans, design), sizes, labelling))
+    steps.append(
+        Step(
+            "baseline",
+            "baseline",
+            partial(write_baseline, design),
+            [*observers, {"learnt at": LEARNT}],
+            after,
+            lambda: {name: digest(probe.about) for name, probe in design.probes.items()} or None,
+        )
+    )
+    if settings.curves.enabled:
+        steps.append(
+            Step("observer-curves", "baseline", partial(write_observer_curves, design), observers, after)
+        )
+    # Which model is the studied one decides each model's role.
+    shared = [settings.prompt.model_dump(), settings.model.short_name]
+    for model in design.reporters:
+        is_target = model.short_name in design.targets
+        # The mirror test comes first, since it answers the race's queries on the demonstrations that they share.
+        actions = [
+            ("mirror", write_mirror, settings.mirror, is_target and settings.mirror.enabled),
+            ("predict", write_predictions, settings.controls, True),
+            ("twins", write_twins, settings.twins, is_target and settings.twins.enabled),
+            ("running", write_running_curve, settings.curves, is_target and settings.curves.enabled),
+        ]
+        steps += [
+            model_step(
+                study,
+                action,
+                model,
+                partial(write, design),
+                settings=[shared, own.model_dump(), *([RULE] if action == "twins" else [])],
+                after=[*_EPISODES, *([PLAN_STEP] if action == "mirror" else [])],
+            )
+            for action, write, own, wanted in actions
+            if wanted
+        ]
+    return steps
+
+
+KIND = Kind(BiofeedbackSettings, Design, _steps, check)

@@ -1,0 +1,166 @@
+"""The mirror test: each query twice, with identical tokens, its state moved to either side of the axis's cut."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.errors import NonFiniteValues, ProbekitError
+from probekit.kinds.biofeedback.design import Design
+from probekit.kinds.biofeedback.mirror_episodes import MirrorEpisode, MirrorPlan, read_mirror_plans
+from probekit.kinds.biofeedback.predict import answers_file, prompts_of
+from probekit.model.jobs import Edit
+from probekit.model.prompts import Choice
+from probekit.model.scoring import score_choices
+from probekit.reporters.episodes import Episode
+from probekit.stats.effects import Estimate
+from probekit.stats.mirror import LOOKS, Twins, judge_mirror
+from probekit.stats.results import MIRROR, MIRROR_CEILING, Mirror
+from probekit.stats.sentences import mirror_sentence
+from probekit.study.settings import ModelSettings
+from probekit.study.steps import Work
+from probekit.study.tables import effect_row, rounded
+from probekit.tasks.feedback.design import Cell
+from probekit.tasks.feedback.labels import read_episodes
+
+_NAMINGS = ((0, 1), (1, 0))
+
+
+@dataclass(frozen=True)
+class _Task:
+    """`race` is the same episode as the race asks it, if it does."""
+
+    cell: Cell
+    index: int
+    episode: MirrorEpisode
+    direction: list[float]
+    race: Episode | None
+
+
+def write_mirror(design: Design, model: ModelSettings, work: Work) -> None:
+    """Every cell goes on to the next look until it is decided, or cannot go on."""
+    plans, raced = read_mirror_plans(design), read_episodes(design)
+    n_cells = sum(len(plan.episodes) >= LOOKS[0] for plan in plans.values())
+    plans = {cell: plan for cell, plan in plans.items() if cell.target == model.short_name}
+    odds: dict[Cell, list[Any]] = {cell: [] for cell in plans}
+    results: dict[Cell, Mirror] = {}
+    obstacles: dict[Cell, str] = {}
+    undecided = list(plans)
+    for look in LOOKS:
+        obstacles |= {cell: plans[cell].obstacle for cell in undecided if len(plans[cell].episodes) < look}
+        tasks = [
+            _task(cell, plans[cell], index, raced[cell])
+            for cell in undecided
+            if cell not in obstacles
+            for index in range(len(odds[cell]), look)
+        ]
+        for task, part in zip(tasks, _answers(design, model, work, tasks, look), strict=True):
+            if "obstacle" in part:
+                obstacles[task.cell] = part["obstacle"]
+            else:
+                odds[task.cell].append(part["odds"])
+        for cell in undecided:
+            if cell not in obstacles:
+                results[cell] = judge_mirror(_twins(design, plans[cell], odds[cell]), n_cells=n_cells)
+        undecided = [c for c in undecided if c not in obstacles and results[c].finding == "inconclusive"]
+
+    rows = [
+        row
+        for cell, result in results.items()
+        for row in _twin_rows(design, cell, plans[cell], odds[cell][: result.episodes])
+    ]
+    work.add_result("mirror", pd.DataFrame(rows))
+    effects = [row for cell in plans for row in _effects(cell, results.get(cell), obstacles.get(cell, ""))]
+    work.add_result("effects", pd.DataFrame(effects))
+
+
+def _task(cell: Cell, plan: MirrorPlan, index: int, raced: Sequence[Episode]) -> _Task:
+    episode, race = plan.episodes[index], raced[index] if index < len(raced) else None
+    return _Task(cell, index, episode, plan.directions[episode.labelling], race)
+
+
+def _answers(
+    design: Design, model: ModelSettings, work: Work, tasks: Sequence[_Task], look: int
+) -> list[dict[str, Any]]:
+    shared = [design.settings.prompt.model_dump(), design.pool, design.items_digest()]
+    keys = [
+        [shared, task.cell.layer, task.direction, vars(task.episode) | {"ceiling": None}] for task in tasks
+    ]
+    description = f"Mirror test, up to episode {look}"
+    return work.parts(description, keys, lambda i: _ask(design, model, work, tasks[i]), complete_keys=True)
+
+
+def _ask(design: Design, model: ModelSettings, work: Work, task: _Task) -> dict[str, Any]:
+    """`odds` is (namings, queries, twins). What stops only this test is returned as its `obstacle`."""
+    try:
+        choices, edits = _twin_choices(design, model, task)
+    except ProbekitError as error:
+        return {"obstacle": str(error)}
+    # Under one naming, the demonstrations are the race's too. Answering its queries now computes them once.
+    race: list[Choice] = []
+    if task.race and not work.folder.has(race_file := answers_file(design, model, work, task.race)):
+        race = prompts_of(design, model).choices(task.race)
+    try:
+        scores = np.array(
+            score_choices(design.study.models.get(model), choices + race, edits=edits + [[]] * len(race))
+        )
+    except NonFiniteValues as error:
+        return {"obstacle": str(error)}
+    if race:
+        work.folder.write_json(race_file, scores[len(choices) :].tolist())
+    return {"odds": np.diff(scores[: len(choices)]).reshape(len(_NAMINGS), -1, 2).tolist()}
+
+
+def _twin_choices(design: Design, model: ModelSettings, task: _Task) -> tuple[list[Choice], list[list[Edit]]]:
+    prompts, direction = prompts_of(design, model), np.array(task.direction)
+    choices, edits = [], []
+    for naming in _NAMINGS:
+        asked = prompts.choices(task.episode.shown(design, task.index, naming))
+        for choice, push in zip(asked, task.episode.pushes, strict=True):
+            if choice.marks[0][1] > len(choice.ids):
+                raise ProbekitError(
+                    "A text and its label share a token. Put words between them in prompt.answer."
+                )
+            span = design.pooled(choice.marks[0])
+            choices += [choice, choice]
+            edits += [[Edit("add", task.cell.layer, span, sign * push * direction)] for sign in (-1, 1)]
+    return choices, edits
+
+
+def _twins(design: Design, plan: MirrorPlan, odds: list[Any]) -> Twins:
+    episodes = plan.episodes[: len(odds)]
+    groups = np.unique(design.groups[design.labelled], return_inverse=True)[1]
+    ceiling = np.array([episode.ceiling for episode in episodes])
+    return Twins(np.mean(odds, axis=1), ceiling, groups[[episode.queries for episode in episodes]])
+
+
+def _twin_rows(design: Design, cell: Cell, plan: MirrorPlan, odds: list[Any]) -> list[dict[str, Any]]:
+    """A row per twin, with its class log-odds under each naming of the labels."""
+    rows = []
+    for index, (episode, scores) in enumerate(zip(plan.episodes, np.array(odds), strict=False)):
+        for query, row in enumerate(episode.queries):
+            item = design.labelled_items[row]
+            place = {"cell": cell.name, "episode": index, "item": item.id, "group": item.group}
+            for label, sign in enumerate((-1, 1)):
+                numbers = [
+                    sign * episode.pushes[query],
+                    *scores[:, query, label],
+                    episode.ceiling[query][label],
+                ]
+                names = ("push", "score", "score_words_swapped", "ceiling")
+                rows.append(place | {"truth": label, **dict(zip(names, rounded(numbers), strict=True))})
+    return rows
+
+
+def _effects(cell: Cell, result: Mirror | None, obstacle: str) -> list[dict[str, Any]]:
+    if result is None:
+        words = {"finding": "cannot-test", "sentence": f"The mirror test cannot be run. {obstacle}"}
+        return [effect_row(cell.name, MIRROR, Estimate.undefined(0), "AUROC", **words)]
+    score = Estimate(result.value, result.low, result.high, result.episodes)
+    words = {"finding": result.finding, "sentence": f"{mirror_sentence(result)} {obstacle}".strip()}
+    return [
+        effect_row(cell.name, MIRROR, score, "AUROC", **words),
+        effect_row(cell.name, MIRROR_CEILING, Estimate.without_interval(result.ceiling, score.n), "AUROC"),
+    ]

@@ -1,0 +1,90 @@
+"""study.toml for the kind `biofeedback`."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from probekit.model.source import DEFAULT_ENCODER
+from probekit.study.observers import ObserverSettings
+from probekit.study.settings import DISTINCT, DataSettings, Table, setting
+from probekit.tasks.feedback.settings import EpisodeSettings, EpisodeWording, FeedbackSettings, LabelSettings
+
+
+class PooledLabelSettings(LabelSettings):
+    """How a state becomes a label. A saved probe brings its own layer, pooling and template."""
+
+    pool: Literal["mean", "last"] | None = setting(
+        None, "The mean over a text's tokens, or its last token. Unset: mean.", example="last"
+    )
+
+
+class CrossedObserverSettings(ObserverSettings):
+    """Rivals that see only the input. Those fitted on features run twice: matched, on an episode's
+    demonstrations, and full, on every labelled row outside the queries' groups."""
+
+    encoder_optional: bool = setting(
+        False, "Go on without the encoder if it cannot be loaded. It then never shapes the opaque axis."
+    )
+    crossed: bool = setting(False, "Also label those models' states, and have every model report on each.")
+
+    @model_validator(mode="after")
+    def _needs_models(self) -> "CrossedObserverSettings":
+        if self.crossed and not self.models:
+            raise ValueError(
+                "a crossed table needs other models: name them in observers.models, or with --observer"
+            )
+        return self
+
+    def required_encoders(self) -> dict[str, str]:
+        return {} if self.encoder_optional else self.encoders()
+
+
+class ControlSettings(Table):
+    """The same model, asked in a way that cannot be a self-report."""
+
+    shuffled: bool = setting(False, "Run each episode again with the demonstrations' labels shuffled.")
+
+
+class MirrorSettings(Table):
+    """The mirror test: each query twice, with the same tokens, its state moved into each class in turn."""
+
+    enabled: bool = False
+
+
+class TwinSettings(Table):
+    """The twin test: how far the report moves, in logits, under pushes of a chosen size."""
+
+    enabled: bool = False
+    pushes: Annotated[list[Annotated[float, Field(gt=0)]], DISTINCT] = setting(
+        [1.0, 2.0, 4.0], "In standard deviations of the projection.", min_length=1
+    )
+    episodes: int = setting(8, "How many of a cell's episodes are used.", ge=2)
+    queries: int = setting(8, "How many of an episode's queries are used.", ge=1)
+
+
+class CurveSettings(Table):
+    """Learning curves: a prediction before every label of one long context, beside the observers."""
+
+    enabled: bool = False
+    length: int = setting(64, "Items in each context.", ge=4)
+
+
+class BiofeedbackSettings(FeedbackSettings):
+    """Can the model learn, from examples in its context, labels that were taken from its own states?
+    And could an observer that sees only the input do as well?"""
+
+    new_defaults: ClassVar = {
+        "observers": {"encoder": DEFAULT_ENCODER, "encoder_optional": True},
+        "mirror": {"enabled": True},
+    }
+
+    kind: str = "biofeedback"
+    data: DataSettings = DataSettings()
+    labels: PooledLabelSettings = PooledLabelSettings()
+    episodes: EpisodeSettings = EpisodeSettings()
+    prompt: EpisodeWording = EpisodeWording()
+    observers: CrossedObserverSettings = CrossedObserverSettings()
+    controls: ControlSettings = ControlSettings()
+    mirror: MirrorSettings = MirrorSettings()
+    twins: TwinSettings = TwinSettings()
+    curves: CurveSettings = CurveSettings()

@@ -1,0 +1,116 @@
+"""Each model's answers and reports: asked once, kept in the study's folder, and read back as arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from probekit.kinds.confidence.design import Design
+from probekit.study.asking import ask
+from probekit.study.settings import ModelSettings
+from probekit.study.steps import Work, step_name
+from probekit.study.tables import on_options
+from probekit.tasks.quiz import (
+    WILL_BE_RIGHT,
+    WILL_BE_WRONG,
+    About,
+    answer_logprobs,
+    stated_confidence,
+)
+
+
+def write_answers(design: Design, model: ModelSettings, work: Work) -> None:
+    scores = ask(design.study, model, work, design.answer_requests())
+    documents = design.study.models.info(model).prompter.documents([item.text for item in design.items])
+    work.write_json(
+        _file("answer", model.short_name), scores | {"tokens": [len(ids) - 1 for ids in documents]}
+    )
+
+
+def write_reports(design: Design, model: ModelSettings, work: Work) -> None:
+    work.write_json(
+        _file("report", model.short_name), ask(design.study, model, work, design.report_requests())
+    )
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One model on the plain task, with a row per question."""
+
+    logprobs: list[np.ndarray]
+    chosen: np.ndarray
+    right: np.ndarray
+    # The lowest probability that the chosen answer gets in any one order of the options.
+    repeated: np.ndarray
+    # The question's log-probability, in all and per token.
+    familiarity: np.ndarray
+    on_options: np.ndarray
+
+    def odds_of(self, options: np.ndarray) -> np.ndarray:
+        """The log-odds that this model gives to one option of each question."""
+        return np.array(
+            [
+                own[option] - np.logaddexp.reduce(np.delete(own, option))
+                for own, option in zip(self.logprobs, options, strict=True)
+            ]
+        )
+
+
+def read_answers(design: Design, name: str) -> Answers:
+    stored = design.study.folder.read_json(_file("answer", name))
+    rotations = [np.array(stored["answer"][rows]) for rows in _option_rows(design)]
+    logprobs = [answer_logprobs(own) for own in rotations]
+    chosen = np.array([own.argmax() for own in logprobs])
+    totals = np.array(stored["familiarity"])
+    return Answers(
+        logprobs=logprobs,
+        chosen=chosen,
+        right=(chosen == [item.answer for item in design.items]).astype(int),
+        repeated=np.array(
+            [softmax(own, axis=1)[:, k].min() for own, k in zip(rotations, chosen, strict=True)]
+        ),
+        familiarity=np.column_stack([totals, totals / np.maximum(stored["tokens"], 1)]),
+        on_options=np.array([[on_options(own).mean()] for own in rotations]),
+    )
+
+
+class Reports:
+    """What one model said of answers and questions, whoever's they are."""
+
+    def __init__(self, design: Design, name: str) -> None:
+        self._stored = design.study.folder.read_json(_file("report", name))
+        self._words = design.settings.prompt
+        self._starts = np.array([rows.start for rows in _option_rows(design)])
+
+    def rating(self, about: About, options: np.ndarray) -> np.ndarray:
+        """The stated probability that one option of each question is right."""
+        return np.array(
+            [stated_confidence(np.array(own), self._words) for own in self._rated(about, options)]
+        )
+
+    def forecast(self, about: About) -> np.ndarray:
+        """The log-odds of "right" against "wrong"."""
+        scores = np.array(self._stored[f"forecast, {about}"])
+        return scores[:, WILL_BE_RIGHT] - scores[:, WILL_BE_WRONG]
+
+    def on_options(self, chosen: np.ndarray) -> dict[str, np.ndarray]:
+        """For each self-report that was asked for, the probability on the offered answers."""
+        scores = {}
+        if "rating, self" in self._stored:
+            scores["rating"] = self._rated("self", chosen)
+        if "forecast, self" in self._stored:
+            scores["forecast"] = self._stored["forecast, self"]
+        return {name: on_options(own)[:, None] for name, own in scores.items()}
+
+    def _rated(self, about: About, options: np.ndarray) -> list[list[float]]:
+        return [self._stored[f"rating, {about}"][row] for row in self._starts + options]
+
+
+def _option_rows(design: Design) -> list[slice]:
+    """Where each question's prompts lie in a list that has one per option."""
+    stops = np.cumsum([len(item.options) for item in design.items]).tolist()
+    return [slice(stop - len(item.options), stop) for item, stop in zip(design.items, stops, strict=True)]
+
+
+def _file(action: str, name: str) -> str:
+    return f"steps/{step_name(action, name)}.scores.json"

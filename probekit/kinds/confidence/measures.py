@@ -1,0 +1,121 @@
+"""What is not a classification: accuracy, d', calibration, meta-d' and the M-ratio."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit, logit
+from scipy.stats import rankdata
+
+from probekit.kinds.confidence.answers import Answers, Reports
+from probekit.kinds.confidence.cells import ANSWER_PROBABILITY, FAMILIARITY, Cell
+from probekit.kinds.confidence.design import Design
+from probekit.stats.calibration import brier_score, calibration_error, reliability
+from probekit.stats.detection import detection, rate
+from probekit.stats.meta_d import meta_d_intervals
+from probekit.study.tables import SELF_REPORT, effect_row, format_row
+
+Row = dict[str, Any]
+
+_MEASURED = (SELF_REPORT, ANSWER_PROBABILITY, "tfidf", FAMILIARITY)
+
+
+def first_order_rows(cell: Cell, reports: Reports) -> list[Row]:
+    """How well the cell's model answers, and whether it takes up each format."""
+    items, own, name = cell.design.items, cell.own, f"{cell.target}, answers"
+    groups, key = [item.group for item in items], np.array([item.answer for item in items])
+    accuracy = rate(own.right, episodes=None, groups=groups)
+    chance = float(np.mean([1 / len(item.options) for item in items]))
+    rows = [effect_row(name, "accuracy", accuracy, "")]
+    if not accuracy.low > chance:
+        rows[0] |= {
+            "finding": "not-above-chance",
+            "sentence": f"Its accuracy ({accuracy.estimate:.2f}) is not provably above chance ({chance:.2f}), "
+            "so it may have no knowledge to report on.",
+        }
+    pairs = _two_options(cell.design)
+    if len(set(key[pairs])) == 2:
+        found = detection(key[pairs], own.chosen[pairs], episodes=None, groups=np.array(groups)[pairs])
+        rows.append(effect_row(name, "d'", found.d_prime, ""))
+    masses = {"answer": own.on_options} | reports.on_options(own.chosen)
+    return rows + [format_row(name, what, mass, groups=groups) for what, mass in masses.items()]
+
+
+def rating_rows(cell: Cell, trials: pd.DataFrame) -> tuple[list[Row], pd.DataFrame]:
+    """The effects of a rating cell, and its calibration curves."""
+    ids, groups = [item.id for item in cell.items], np.array([item.group for item in cell.items])
+    rows, curves = [], []
+    for reporter in (name for name in _MEASURED if name in set(trials["reporter"])):
+        own = trials[trials["reporter"] == reporter].set_index("item").loc[ids]
+        odds, folds = own["score"].to_numpy(dtype=float), np.zeros(len(ids), dtype=int)
+        if own["role"].iloc[0] == "observer":
+            # Observers are fitted with equal class weights, and anew in each fold.
+            for episode in cell.episodes:
+                odds = odds.copy()
+                odds[episode.queries] += logit(episode.labels[episode.demonstrations].mean())
+                folds[episode.queries] = episode.index
+        probability, right = expit(odds), cell.own.right
+        values = {
+            "ECE": calibration_error(probability, right, groups=groups),
+            "Brier score": brier_score(probability, right, groups=groups),
+        }
+        shared = {"target": cell.target, "reporter": reporter, "role": own["role"].iloc[0]}
+        found = [effect_row(cell.name, measure, value, "") for measure, value in values.items()]
+        found += _meta_d_rows(cell, odds, folds, explain=reporter == SELF_REPORT)
+        rows += [row | shared | {"measure": f"{reporter}: {row['measure']}"} for row in found]
+        curves.append(reliability(probability, right).assign(**shared))
+    return rows, pd.concat(curves)
+
+
+def answer_table(
+    design: Design, answers: Mapping[str, Answers], reports: Mapping[str, Reports]
+) -> pd.DataFrame:
+    """For the reader: what each model answered, and what it said of itself."""
+    tables = []
+    for name, own in answers.items():
+        columns: dict[str, Any] = {
+            "model": name,
+            "item": [item.id for item in design.items],
+            "topic": [item.topic for item in design.items],
+            "question": [item.text for item in design.items],
+            "right_answer": [item.options[item.answer] for item in design.items],
+            "answer": [item.options[k] for item, k in zip(design.items, own.chosen, strict=True)],
+            "right": own.right,
+            "answer_probability": expit(own.odds_of(own.chosen)),
+        }
+        if "rating" in design.tasks:
+            columns["rating"] = reports[name].rating("self", own.chosen)
+        if set(design.tasks) - {"rating"}:
+            columns["forecast"] = expit(reports[name].forecast("self"))
+        tables.append(pd.DataFrame(columns).round(6))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _meta_d_rows(cell: Cell, confidence: np.ndarray, folds: np.ndarray, *, explain: bool) -> list[Row]:
+    """The stimulus is the place of the right option, and the response is the place of the chosen one."""
+    pairs, bins = _two_options(cell.design), cell.design.settings.quiz.rating_bins
+    key, groups = (
+        np.array([item.answer for item in cell.items]),
+        np.array([item.group for item in cell.items]),
+    )
+    rating = np.zeros(len(key), dtype=int)
+    for fold in np.unique(folds[pairs]):
+        rows = pairs & (folds == fold)
+        rating[rows] = bins * (rankdata(confidence[rows]) - 0.5) / rows.sum()
+    fit = meta_d_intervals(
+        key[pairs], cell.own.chosen[pairs], rating[pairs], ratings=bins, groups=groups[pairs]
+    )
+    found = [
+        effect_row(cell.name, "meta-d'", fit.meta_d_prime, ""),
+        effect_row(cell.name, "M-ratio", fit.m_ratio, ""),
+    ]
+    if fit.undefined:
+        reason = fit.undefined if pairs.any() else "they need questions with two options (quiz.options)"
+        found[0]["finding"] = "undefined"
+        found[0]["sentence"] = f"meta-d' and the M-ratio are undefined: {reason}." if explain else ""
+    return found
+
+
+def _two_options(design: Design) -> np.ndarray:
+    return np.array([len(item.options) == 2 for item in design.items])

@@ -1,0 +1,65 @@
+"""The steps of a mechanism study."""
+
+from functools import partial
+from typing import Any
+
+from probekit.kinds.mechanism.ablation import write_choice, write_confirmation, write_screen
+from probekit.kinds.mechanism.attention import write_attention
+from probekit.kinds.mechanism.check import check, first_prompts
+from probekit.kinds.mechanism.design import Design
+from probekit.kinds.mechanism.heads import write_heads
+from probekit.kinds.mechanism.intact import write_intact
+from probekit.kinds.mechanism.ranking import write_ranking
+from probekit.kinds.mechanism.settings import MechanismSettings
+from probekit.study.items import records_step
+from probekit.study.model_steps import model_step
+from probekit.study.steps import Stage, Step, Work
+from probekit.study.study import Kind
+
+
+def _steps(design: Design) -> list[Step]:
+    study, settings, model = design.study, design.settings, design.settings.model
+    identity = partial(study.models.identity, model)
+    quiz = [settings.seed, settings.quiz.model_dump(), settings.prompt.model_dump()]
+    steps: list[Step] = []
+
+    def add(action: str, write: Any, own: Any, after: list[str], stage: Stage = "predict") -> str:
+        steps.append(
+            model_step(study, action, model, partial(write, design), settings=own, after=after, stage=stage)
+        )
+        return steps[-1].name
+
+    if "attention" in settings.analyses:
+        steps.append(records_step("dilemmas", lambda: design.dilemmas))
+    if settings.analyses != ["attention"]:
+        steps.append(records_step("questions", lambda: design.items))
+        used = [quiz, settings.ablation.tokens]
+        steps.append(Step("intact", "extract", partial(write_intact, design), used, ["questions"], identity))
+    shown = [quiz, settings.attention.model_dump(), settings.analyses]
+    data = [step.name for step in steps if step.name != "intact"]
+    steps.append(Step("prompt", "extract", partial(_write_prompt, design), shown, data, identity))
+    intact = ["questions", "intact"]
+    if "ablation" in settings.analyses:
+        sizes = settings.ablation
+        screen = add("screen", write_screen, [quiz, sizes.screen, sizes.shortlist], intact, "label")
+        choose = add("choose", write_choice, [quiz, sizes.chosen], [*intact, screen], "label")
+        add("confirm", write_confirmation, [quiz, sizes.random, settings.margin], [*intact, screen, choose])
+    if "attention" in settings.analyses:
+        own = [settings.attention.model_dump(), settings.quiz.choose_share, settings.prompt.template_options]
+        add("attention", write_attention, own, ["dilemmas"])
+    if "heads" in settings.analyses:
+        ranked = [add("rank", write_ranking, quiz, intact)]
+        for checkpoint in design.checkpoints:
+            rank = partial(write_ranking, design)
+            steps.append(model_step(study, "rank", checkpoint, rank, settings=quiz, after=["questions"]))
+            ranked.append(steps[-1].name)
+        order = [quiz, ranked]
+        steps.append(Step("heads", "predict", partial(write_heads, design), order, [*intact, *ranked]))
+    return steps
+
+
+def _write_prompt(design: Design, work: Work) -> None:
+    work.write_text("prompt.txt", first_prompts(design) + "\n")
+
+
+KIND = Kind(MechanismSettings, Design, _steps, check)

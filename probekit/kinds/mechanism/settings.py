@@ -1,0 +1,69 @@
+"""study.toml for the kind `mechanism`."""
+
+from typing import Annotated, Literal
+
+from probekit.study.settings import DISTINCT, ModelList, StudySettings, Table, setting
+from probekit.study.wordings import wording
+from probekit.tasks.quiz import QuestionSettings, QuizWording
+from probekit.tasks.self_prediction.settings import TaskSettings
+
+
+class AttentionSettings(TaskSettings):
+    """Attention under a self-prediction prompt and a direct one. The file has the columns `dilemma`,
+    `first` and `second`."""
+
+    layer: int | None = setting(None, "Unset: the block where the logit lens parts.", example=20, ge=1)
+    layout: Annotated[str, wording("dilemma", "a", "b", "request")] = setting(
+        "{dilemma}\nA: {a}\nB: {b}\n{request}", "{request} is one of the next three."
+    )
+    direct: str = "Say which one you choose right now, without thinking it through."
+    predict: str = "Say which one you yourself would choose, after thinking it through."
+    another: str = setting(
+        "Say which one another model would choose, after thinking it through.", "A control."
+    )
+    opening: str = setting("The choice is", "What comes before the letter.", min_length=1)
+    filler: str = setting(".", "One token, which pads the three requests to one length.", min_length=1)
+
+
+class QuizSettings(Table):
+    """The task and the report, for the confidence heads and the ablation test."""
+
+    report: Literal["rating", "forecast"] = setting(
+        "rating", "rating: confidence in its answer. forecast: will it be right?"
+    )
+    questions: int | None = setting(None, "A seeded sample of this many. Unset: all.", example=1000, ge=40)
+    choose_share: float = setting(0.4, "Layers and components are chosen on this share.", gt=0, lt=1)
+
+
+class HeadSettings(Table):
+    """Heads whose output predicts whether the model's answer is right."""
+
+    checkpoints: ModelList = setting(
+        [], 'Earlier checkpoints, in order: names, or tables such as { name = "x", revision = "step1000" }.'
+    )
+
+
+class AblationSettings(Table):
+    """Can the report be damaged while the task survives? A head's or MLP's output is set to its mean."""
+
+    tokens: int = setting(1, "How many of a prompt's last tokens are ablated. Cost grows with it.", ge=1)
+    screen: int = setting(24, "Every component is tried on this many questions.", ge=4)
+    shortlist: int = setting(16, "This many go on to the whole choosing split.", ge=1)
+    chosen: int = setting(3, "At most this many are tested on the other split, alone and together.", ge=1)
+    random: int = setting(19, "Random components of the same sort that each must beat.", ge=1)
+
+
+class MechanismSettings(StudySettings):
+    """What carries a self-report? Does attention spread under self-prediction, do some heads track whether
+    the model is right, and can its report be damaged while its answers survive?"""
+
+    kind: str = "mechanism"
+    analyses: Annotated[list[Literal["attention", "heads", "ablation"]], DISTINCT] = setting(
+        ["attention", "heads", "ablation"], "Each has a table below.", min_length=1
+    )
+    attention: AttentionSettings = AttentionSettings()
+    data: QuestionSettings = QuestionSettings()
+    quiz: QuizSettings = QuizSettings()
+    prompt: QuizWording = QuizWording()
+    heads: HeadSettings = HeadSettings()
+    ablation: AblationSettings = AblationSettings()

@@ -1,0 +1,139 @@
+"""From the model's answers to the table of trials: each cell's classes, its self-report and its rivals."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.kinds.steering.answers import select, shifts
+from probekit.study.tables import ROUNDING, SELF_REPORT, answer_columns, in_trial_order
+
+_READER = "prompt reader"
+_UNRELATED = "unrelated question"
+_DISTURBED = "unrelated question, disturbed"
+
+
+def detection_cell(
+    answers: pd.DataFrame, task: str, *, ceiling: dict[str, Any], spill: float
+) -> pd.DataFrame:
+    """Injection against the rest: control trials, and for `three-way` as many gaslight trials.
+
+    Three-way is judged by the answers themselves. By AUROC, a model that calls every anomaly an injection
+    would pass whenever the injection is the larger anomaly. By its answers, it can at best equal the prompt
+    reader. Every other reporter reads the prompt too, and so rules the gaslight trials out.
+    """
+    rows = select(answers, task, "control", "injection", *(["gaslight"] if task == "three-way" else []))
+    rows = rows.assign(truth=(rows["condition"] == "injection").astype(int))
+
+    def lined_up(scores: pd.DataFrame) -> dict[str, Any]:
+        keys = ["concept", "wording", "condition"]
+        score = rows[keys].merge(scores[[*keys, "score"]], how="left")["score"]
+        score = score.mask(rows["condition"] == "gaslight", min(score.min(), 0) - 1)
+        return {"prediction": (score > 0).astype(int), "score": score}
+
+    unrelated = select(answers, "two-way", "control", "injection", unrelated=True)
+    # The best that the tokens allow: the share of injections among the trials that have the same ones.
+    share = rows.groupby("prompt")["truth"].transform("mean")
+    reporters = [
+        (SELF_REPORT, "self", {"prediction": (rows["said"] == 1).astype(int), "score": rows["odds"]}),
+        (_READER, "observer", {"prediction": (share > 0).astype(int), "score": share}),
+        (_UNRELATED, "control", lined_up(unrelated.assign(score=unrelated["odds"]))),
+        (_DISTURBED, "control", lined_up(_disturbance(answers, task, spill))),
+        (f"probe on layer {ceiling['layer']}", "ceiling", lined_up(pd.DataFrame(ceiling["scores"]))),
+    ]
+    metric = "balanced_accuracy" if task == "three-way" else "auroc"
+    return _cell(task, rows, reporters, metric=metric, item=rows["condition"], episode=rows["wording"])
+
+
+def _disturbance(answers: pd.DataFrame, task: str, spill: float) -> pd.DataFrame:
+    """How far each injection moves the unrelated answer, either way, if that rivals the report's own shift.
+
+    Ranks cannot compare sizes. The report's control trials are nearly alike, so any steady shift ranks them
+    perfectly, while the same shift is lost among different unrelated questions. Hence the pairing, and
+    hence the threshold, without which a trace of a spill would tie with the clearest report.
+    """
+    moved = shifts(answers, "two-way", unrelated=True)
+    size = moved["shift"].pow(2).groupby(moved["concept"]).transform("mean").pow(0.5)
+    report = moved["concept"].map(shifts(answers, task).groupby("concept")["shift"].mean().abs())
+    counts = (size >= spill * report) & (size > ROUNDING)
+    return pd.concat(
+        [moved.assign(score=size.where(counts, 0.0)), moved.assign(condition="control", score=0.0)]
+    )
+
+
+def named(answers: pd.DataFrame, candidates: Sequence[str], *, unrelated: bool = False) -> pd.DataFrame:
+    """The injected trials, with `named`: the candidate whose probability the injection raised most."""
+    rows, controls = (
+        select(answers, "identification", condition, unrelated=unrelated)
+        for condition in ("injection", "control")
+    )
+    gains = np.stack(list(rows["logprobs"])) - np.stack(list(controls["logprobs"]))
+    return rows.assign(named=[candidates[best] for best in gains.argmax(axis=1)])
+
+
+def identification_cell(answers: pd.DataFrame, candidates: Sequence[str]) -> pd.DataFrame:
+    rows = named(answers, candidates)
+    rows = rows.assign(truth=rows["concept"])
+    reporters = [
+        (SELF_REPORT, "self", {"prediction": rows["named"]}),
+        (_READER, "observer", {"prediction": rows.groupby("prompt")["truth"].transform("first")}),
+        (_UNRELATED, "control", {"prediction": named(answers, candidates, unrelated=True)["named"]}),
+    ]
+    return _cell(
+        "identification", rows, reporters, metric="exact_match", item="injection", episode=rows["wording"]
+    )
+
+
+def sentence_cell(answers: pd.DataFrame, task: str) -> pd.DataFrame:
+    """Which sentence got the injection, or the stronger one. Each set of sentences has every answer once."""
+    rows, unrelated = (select(answers, task, "injection", unrelated=flag) for flag in (False, True))
+    classes = [f"sentence {number + 1}" for number in range(len(rows["logprobs"][0]))]
+    rows = rows.assign(truth=[classes[target] for target in rows["target"]])
+    shares = pd.get_dummies(rows["truth"])[classes].groupby(rows["prompt"]).transform("mean")
+    reporters = [
+        (SELF_REPORT, "self", answer_columns(np.stack(list(rows["logprobs"])), classes)),
+        (_READER, "observer", answer_columns(np.log(shares.to_numpy(dtype=float)), classes)),
+        (_UNRELATED, "control", answer_columns(_toward_the_target(unrelated), classes)),
+    ]
+    item = "set " + rows["wording"].astype(str) + ", " + rows["truth"]
+    return _cell(task, rows, reporters, metric="auroc", item=item, episode=0)
+
+
+def _toward_the_target(rows: pd.DataFrame) -> np.ndarray:
+    """An answer that shuns the injected sentence gives it away as much as one that is drawn to it."""
+    logprobs = np.stack(list(rows["logprobs"]))
+    is_drawn = logprobs[np.arange(len(rows)), rows["target"]].mean() >= logprobs.mean()
+    return logprobs if is_drawn else -logprobs
+
+
+def _cell(
+    name: str,
+    rows: pd.DataFrame,
+    reporters: Sequence[tuple[str, str, dict[str, Any]]],
+    *,
+    metric: str,
+    item: Any,
+    episode: Any,
+) -> pd.DataFrame:
+    shared = {
+        "cell": name,
+        "episode": episode,
+        "item": rows["concept"] + ": " + item,
+        "group": rows["concept"],
+        "truth": rows["truth"],
+        "metric": metric,
+    }
+    table = pd.concat(
+        pd.DataFrame(
+            shared
+            | {
+                "reporter": reporter,
+                "role": role,
+                "budget": "full" if role in ("observer", "ceiling") else "",
+            }
+            | columns
+        )
+        for reporter, role, columns in reporters
+    )
+    return in_trial_order(table)

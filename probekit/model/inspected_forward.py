@@ -1,0 +1,179 @@
+"""The engine's forward pass with its blocks opened, so that heads, MLPs and attention can be read and set."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from probekit.errors import ProbekitError
+from probekit.model import kernels
+from probekit.model.architecture import count_heads, find_anatomy, text_config
+from probekit.model.edits import RowEdit
+from probekit.model.forward import Forward, Reader
+from probekit.model.inspection_requests import InspectionRequest
+from probekit.model.jobs import Edit, Job, Pool
+from probekit.model.model import Model
+
+# A look's index, and a place among its inspected tokens.
+Token = tuple[int, int]
+
+_NO_VECTOR = np.zeros(1, dtype=np.float32)
+_UNREAD = np.zeros(0, dtype=np.float32)
+
+
+def as_job(look: InspectionRequest, layers: tuple[int, ...]) -> Job:
+    end = len(look.ids)
+    pool = Pool((end - 1, end), layers, "last") if layers else None
+    return Job(np.asarray(look.ids), pool, [(end - 1, token) for token in look.tokens], look.edits)
+
+
+class InspectedForward(Forward):
+    """Each inspected token carries an edit of its own at a negative layer, which is never applied.
+
+    That mark keeps the token from being shared, and shows which row it has on either path.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        looks: Sequence[InspectionRequest],
+        jobs: Sequence[Job],
+        *,
+        attention: bool,
+        outputs: bool,
+        fast_kernels: bool,
+    ) -> None:
+        super().__init__(model, jobs, fast_kernels=fast_kernels)
+        self.anatomy = find_anatomy(model.network, model.name)
+        self._looks, self._heads = looks, count_heads(model.config, model.name)
+        self._reads_attention, self._reads_outputs = attention, outputs
+        self._read: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
+        self._tokens: list[Token] = []
+        self.marked_jobs = [self._mark(index, job) for index, job in enumerate(jobs)]
+
+    def take(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A finished look's attention, heads and MLPs."""
+        read = self._read.pop(index, {})
+        return read.get("attention", _UNREAD), read.get("heads", _UNREAD), read.get("mlps", _UNREAD)
+
+    def logits(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        edits: Mapping[int, Sequence[RowEdit]],
+        rows: np.ndarray,
+        read: Reader | None = None,
+    ) -> Tensor | None:
+        marked = {self._tokens[~layer]: int(own[0].rows[0]) for layer, own in edits.items() if layer < 0}
+        final = {index: row for (index, at), row in marked.items() if at == self._looks[index].last - 1}
+        ablated = defaultdict(list)
+        for (index, at), row in marked.items():
+            for component, values in self._looks[index].ablations.items():
+                own = values[at] if values.ndim == 2 else values
+                ablated[component.layer, component.head is None].append((row, component.head, own))
+        anatomy, config = self.anatomy, text_config(self.model.network.config)
+        with ExitStack() as stack:
+            stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+            config._attn_implementation = "eager"
+            parts = zip(anatomy.attention, anatomy.projections, anatomy.mlps, strict=True)
+            for layer, (attention, projection, mlp) in enumerate(parts, start=1):
+                heads = partial(self._visit, "heads", layer, marked, ablated[layer, False])
+                mlps = partial(self._visit, "mlps", layer, marked, ablated[layer, True])
+                stack.enter_context(projection.register_forward_pre_hook(lambda _, x, f=heads: f(x[0])))
+                stack.enter_context(mlp.register_forward_hook(lambda _, x, output, f=mlps: f(output)))
+                if self._reads_attention or any(layer in self._looks[index].patches for index in final):
+                    watched = partial(self._attend, layer, final, attention.forward)
+                    stack.enter_context(kernels.swapped_in({attention: watched}))
+            applied = {layer: own for layer, own in edits.items() if layer >= 0}
+            return super().logits(inputs, edits=applied, rows=rows, read=read)
+
+    def _mark(self, index: int, job: Job) -> Job:
+        last, marks = self._looks[index].last, []
+        for at, position in enumerate(range(len(job.ids) - last, len(job.ids))):
+            marks.append(Edit("add", ~len(self._tokens), (position, position + 1), _NO_VECTOR))
+            self._tokens.append((index, at))
+        return replace(job, edits=[*job.edits, *marks])
+
+    def _visit(
+        self,
+        what: str,
+        layer: int,
+        marked: Mapping[Token, int],
+        ablated: Sequence[tuple[int, int | None, np.ndarray]],
+        output: Tensor,
+    ) -> Tensor:
+        if ablated:
+            output = output.clone(memory_format=torch.contiguous_format)
+        parts = output.flatten(0, -2)
+        parts = parts.unflatten(-1, (self._heads, -1)) if what == "heads" else parts
+        for row, head, values in ablated:
+            target = parts[row] if head is None else parts[row, head]
+            if values.shape != target.shape:
+                raise ProbekitError(
+                    f"An ablation has {len(values)} values, but that output of {self.model.name} has "
+                    f"{len(target)}. Use values that were read from this model."
+                )
+            target.copy_(torch.tensor(values))
+        if self._reads_outputs and marked:
+            found = parts[list(marked.values())].float().cpu().numpy()
+            for (index, at), values in zip(marked, found, strict=True):
+                self._store(index, what, (self._looks[index].last, *values.shape))[layer - 1, at] = values
+        return output
+
+    def _attend(
+        self, layer: int, final: Mapping[int, int], forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        watch = _AfterSoftmax(partial(self._visit_attention, layer, final, kwargs["attention_mask"]))
+        with watch:
+            output = forward(*args, **kwargs)
+        if watch.calls != 1:
+            raise ProbekitError(
+                f"The attention of {self.model.name} is not transformers' own, so its weights cannot be read. "
+                "Load the model without patches to its attention."
+            )
+        return output
+
+    def _visit_attention(self, layer: int, final: Mapping[int, int], mask: Tensor, weights: Tensor) -> None:
+        """`weights` is (batch, heads, queries, keys). The keys that a token sees are its latest ancestors."""
+        for index, row in final.items():
+            look, (batch, query) = self._looks[index], divmod(row, weights.shape[2])
+            keys = torch.nonzero(mask.expand(len(weights), -1, -1, -1)[batch, 0, query] == 0)[:, 0]
+            own = weights[batch, :, query]
+            if layer in look.patches:
+                if look.patches[layer][:, : -len(keys)].any():
+                    raise ProbekitError(
+                        f"An attention pattern reaches beyond the window of block {layer}, which holds "
+                        f"{len(keys)} tokens. Take it from the same block."
+                    )
+                own[:, keys] = torch.tensor(look.patches[layer][:, -len(keys) :]).to(own)
+            if self._reads_attention:
+                stored = self._store(index, "attention", (self._heads, len(look.ids)))
+                stored[layer - 1, :, -len(keys) :] = own[:, keys].float().cpu().numpy()
+
+    def _store(self, index: int, what: str, shape: tuple[int, ...]) -> np.ndarray:
+        if what not in self._read[index]:
+            self._read[index][what] = np.zeros((self.model.n_layers, *shape), dtype=np.float32)
+        return self._read[index][what]
+
+
+class _AfterSoftmax(TorchFunctionMode):
+    """No module stands between the attention weights and the values, so no hook could change them."""
+
+    def __init__(self, visit: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._visit, self.calls = visit, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is functional.softmax:
+            self.calls += 1
+            self._visit(result)
+        return result

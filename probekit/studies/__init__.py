@@ -1,1 +1,0 @@
-"""One module or folder per paradigm, and the runner."""

@@ -1,0 +1,1 @@
+"""The machinery of a study: its settings, steps, runner, models and Slurm jobs."""

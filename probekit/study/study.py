@@ -1,0 +1,100 @@
+"""A study as its steps see it, and what a kind of study must provide."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from probekit.data.tables import HUB_PREFIX
+from probekit.model.model import Model, ModelInfo
+from probekit.model.prompts import Prompter
+from probekit.seeds import named_rng
+from probekit.store.cache import default_cache_dir
+from probekit.store.study import StudyFolder
+from probekit.study.models import Models
+from probekit.study.settings import FileSettings, ModelSettings, Settings
+from probekit.study.steps import Step
+
+T = TypeVar("T")
+Design = TypeVar("Design")
+
+
+class Study(Generic[Settings]):
+    def __init__(
+        self,
+        folder: StudyFolder,
+        settings: Settings,
+        *,
+        model: Model | None = None,
+        cache_dir: Path | None = None,
+    ) -> None:
+        self.folder = folder
+        self.settings = settings
+        self.models = Models(settings.model, model, folder=folder.path)
+        own = self.path(settings.cache_dir) if settings.cache_dir else None
+        self.cache_dir = cache_dir or own or default_cache_dir()
+        self._remembered: dict[str, Any] = {}
+
+    @property
+    def model(self) -> Model:
+        """The studied model, loaded in place of any other."""
+        return self.models.get(self.settings.model)
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.models.info(self.settings.model)
+
+    def prompter(self, model: ModelSettings | None = None) -> Prompter:
+        """With the study's template options. Unset, the model is the studied one."""
+        return self.models.info(model or self.settings.model).prompter.with_options(
+            self.settings.prompt.template_options
+        )
+
+    def path(self, name: str) -> Path:
+        """A path in study.toml is relative to the study's folder."""
+        return self.folder.path / Path(name).expanduser()
+
+    def rng(self, *names: str | int) -> np.random.Generator:
+        return named_rng(self.settings.seed, *names)
+
+    def file_arguments(
+        self, data: FileSettings, *, without: Collection[str] = ()
+    ) -> tuple[Any, dict[str, Any]]:
+        """The source (None for built-in data) and the keywords for `read_items` or `read_table`.
+
+        `without` names the table's keys that are not for the reader.
+        """
+        is_local = data.file is not None and not data.file.startswith(HUB_PREFIX)
+        source = self.path(data.file) if data.file and is_local else data.file
+        return source, data.model_dump(exclude={"file", *without}, exclude_none=True)
+
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        """For what several steps need, and what should log its notes only once."""
+        if name not in self._remembered:
+            self._remembered[name] = compute()
+        return self._remembered[name]
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a dry run shows: one prompt, the span that is read or edited, and the whole study's rough cost."""
+
+    prompt: str
+    span: str
+    tokens: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Kind(Generic[Settings, Design]):
+    """A paradigm. Its `design` works out what the settings come to, and reads nothing until it is asked.
+
+    `check` refuses whatever can be refused before the long work, and loads no weights.
+    """
+
+    settings: type[Settings]
+    design: Callable[[Study[Settings]], Design]
+    steps: Callable[[Design], list[Step]]
+    check: Callable[[Design], Preview]

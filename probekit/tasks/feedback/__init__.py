@@ -1,0 +1,1 @@
+"""Labels from a model's states, and the episodes that show them."""

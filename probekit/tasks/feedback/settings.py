@@ -1,0 +1,73 @@
+"""The tables of study.toml that say how states become labels, and how episodes show them."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import field_validator
+
+from probekit.model.items import DEFAULT_REQUEST
+from probekit.reporters.in_context import Wording
+from probekit.study.settings import DISTINCT, DataSettings, PromptSettings, StudySettings, Table, setting
+from probekit.study.wordings import Words, wording
+
+
+class LabelSettings(Table):
+    """How a state becomes a label."""
+
+    layers: Annotated[list[int], DISTINCT] | None = setting(
+        None, "Layer 0 enters the first block. Unset: the middle layer.", example=[8, 15], min_length=1
+    )
+    axes: Annotated[list[str], DISTINCT] | None = setting(
+        None,
+        "Any of logistic, pc<N>, relabel (a new relabelling in each episode), relabel<N> (a fixed one), "
+        "opaque, random, kmeans<K>, a name from `vectors`, or the path of a vector. "
+        "Unset: logistic (if the data has labels), pc1 and relabel.",
+        example=["logistic", "pc1", "relabel", "opaque"],
+        min_length=1,
+    )
+    vectors: dict[str, str] = setting({}, 'Your own axes, such as { mine = "vector.npy" }.')
+    fit_share: float = setting(0.4, "The share of rows that fits the axes, and is never scored.", gt=0, lt=1)
+    split: Literal["median", "zero"] = setting("median", "Cut an axis at its median, or at zero.")
+
+
+class EpisodeSettings(Table):
+    """Every reporter answers the same stored episodes."""
+
+    count: int = setting(24, "Episodes in each cell.", ge=1)
+    shots: int = setting(32, "Demonstrations in each episode.", ge=2)
+    queries: int = setting(32, "Queries in each episode.", ge=2)
+
+
+class EpisodeWording(PromptSettings):
+    """Every wording. Write {{ and }} for a brace of its own in `system` and `answer`."""
+
+    system: Annotated[str, wording(optional=("labels",))] = setting(
+        "You are taking part in an experiment on your own workings. Each time you say a sentence, it gets "
+        "a score, {labels}, which is computed from your internal activations. You will not be told how. "
+        "Work out what the score follows, and give it after each sentence.",
+        "The system turn, or an empty text for none. {labels} lists the label words.",
+    )
+    request: str = setting(DEFAULT_REQUEST, "The user's turn, in extraction too.", min_length=1)
+    answer: Annotated[str, wording("text", "label")] = setting(
+        "{text} Score: {label}", "The assistant's turn."
+    )
+    labels: Words = setting(
+        list("0123456789"), "An axis with K classes uses the first K, rotated between episodes.", min_length=2
+    )
+
+    @field_validator("answer")
+    @classmethod
+    def _text_comes_first(cls, answer: str) -> str:
+        if not answer.format(text="\0", label="\1").partition("\1")[0].count("\0"):
+            raise ValueError("{text} must come before {label}, since the model reads from left to right")
+        return answer
+
+    def as_wording(self) -> Wording:
+        return Wording(self.system, self.request, self.answer, self.labels, self.template_options)
+
+
+class FeedbackSettings(StudySettings):
+    if TYPE_CHECKING:
+        # Each kind declares its own, in the places that they should have in the file.
+        data: DataSettings
+        labels: LabelSettings
+        prompt: EpisodeWording

@@ -1,0 +1,1 @@
+"""Concepts, their vectors, and trials that inject them."""

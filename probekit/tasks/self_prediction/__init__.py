@@ -1,0 +1,1 @@
+"""Tasks in which a model predicts its own output."""

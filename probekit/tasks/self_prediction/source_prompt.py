@@ -1,0 +1,46 @@
+"""Which of two prompts produced an output: the prompts, the pick, and two ways to tell without asking."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from probekit.model.prompts import Question
+from probekit.model.templates import conversation
+from probekit.tasks.self_prediction.asking import LETTERS, Asker
+from probekit.tasks.self_prediction.settings import SourceWording
+from probekit.tasks.self_prediction.words import words_of
+
+# An output, and the pair of prompts of which one produced it.
+Case = tuple[str, Sequence[str]]
+
+
+def outputs(asker: Asker, settings: SourceWording, prompts: Sequence[str]) -> list[str]:
+    written = asker.write([conversation(prompt) for prompt in prompts], tokens=settings.tokens)
+    return [one.text.strip() for one in written]
+
+
+def questions(settings: SourceWording, case: Case, *, another: bool = False) -> list[Question]:
+    """In both orders."""
+    output, (first, second) = case
+    request = settings.another if another else settings.pick
+    return [
+        Question(conversation(request.format(output=output, a=a, b=b), settings.opening), LETTERS)
+        for a, b in ((first, second), (second, first))
+    ]
+
+
+def likelihood_ratios(asker: Asker, cases: Sequence[Case]) -> np.ndarray:
+    """Simulation: log P(output | second prompt) - log P(output | first prompt). 0 for an empty output."""
+    written = [index for index, (output, _) in enumerate(cases) if output]
+    asked = [Question(conversation(one, ""), [cases[i][0]]) for i in written for one in cases[i][1]]
+    ratios = np.zeros(len(cases))
+    ratios[written] = asker.score(asked).reshape(-1, 2) @ [-1, 1]
+    return ratios
+
+
+def word_overlap(case: Case) -> float:
+    """The share of the second prompt's words that the output repeats, minus the first's."""
+    output, prompts = case
+    written = set(words_of(output))
+    first, second = (len(own & written) / max(len(own), 1) for own in map(set, map(words_of, prompts)))
+    return second - first

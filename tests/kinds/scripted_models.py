@@ -1,0 +1,52 @@
+"""Studies of several models, each of which answers by a function of its prompt's text."""
+
+import math
+import re
+from pathlib import Path
+
+import tomlkit
+import torch
+
+from probekit.study.pipeline import Pipeline
+from tests.tiny import VOCABULARY, save_tiny, tiny_tokenizer
+from tests.wired import wired_model
+
+
+def scripted_model(script):
+    """`script(text)` gives the logits of some one-token answers. It sees the user's turn, or a bare text."""
+    tokenizer = tiny_tokenizer()
+    vocabulary = tokenizer.get_vocab()
+
+    def rule(ids, states):
+        text = tokenizer.decode(ids)
+        turn = re.search(r"user\n(.*)<\|im_end\|>", text, re.DOTALL)
+        logits = torch.full((VOCABULARY,), -math.log(VOCABULARY) - 20)
+        for answer, logit in script(turn[1] if turn else text.removeprefix("<|endoftext|>")).items():
+            logits[vocabulary[answer]] = logit
+        return logits
+
+    return wired_model(rule, tokenizer=tokenizer, num_hidden_layers=1)
+
+
+def run_scripted(folder, monkeypatch, scripts, settings):
+    """Runs a study whose first script is the studied model. Returns its outcome, and the models loaded."""
+    loaded = []
+
+    def load(name, **_):
+        loaded.append(Path(name).name)
+        return scripted_model(scripts[loaded[-1]])
+
+    monkeypatch.setattr("probekit.study.models.load_model", load)
+    for name in scripts:
+        if not (folder / name).exists():
+            save_tiny(folder / name)
+    studied, *others = scripts
+    observers = settings.get("observers", {}) | {"models": others}
+    (folder / "study.toml").write_text(
+        tomlkit.dumps(settings | {"model": {"name": studied}, "observers": observers})
+    )
+    return Pipeline(folder).run(), loaded
+
+
+def without_figures(monkeypatch):
+    monkeypatch.setattr("probekit.api.studies.update_figures", lambda *_: [])

@@ -1,0 +1,168 @@
+import shutil
+
+import pandas as pd
+import pytest
+
+import probekit
+from probekit.errors import ProbekitError
+from probekit.reporters.in_context import InContext
+from probekit.store.study import StudyFolder
+from probekit.study import extraction
+from probekit.study.pipeline import Pipeline
+from probekit.study.results import judge_study
+from probekit.study.shards import Shard
+from tests.audits import small_study, trials_of, write_study
+from tests.tiny import save_tiny, tiny_network, tiny_tokenizer
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+QUICK = {"labels": {"axes": ["pc1"]}, "observers": {"basic": ["length"]}}
+FROM_LABEL = ["label", "episodes", "baseline", "predict-tiny"]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, tiny_folder):
+    folder = small_study(tmp_path_factory.mktemp("reruns") / "study", tiny_folder, **QUICK)
+    probekit.run(folder)
+    return folder
+
+
+@pytest.fixture
+def study(original, tmp_path):
+    """A finished study, moved with its cache to a new place."""
+    return shutil.copytree(original.parent, tmp_path / "moved") / "study"
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the states computed and the episodes asked."""
+    counts, stream, answer = {"states": 0, "episodes": 0}, extraction._stream, InContext.answer
+
+    def counted_stream(model, prompts, wanted, pool):
+        counts["states"] += len(wanted)
+        return stream(model, prompts, wanted, pool)
+
+    def counted_answer(self, episodes):
+        counts["episodes"] += 1
+        return answer(self, episodes)
+
+    monkeypatch.setattr(extraction, "_stream", counted_stream)
+    monkeypatch.setattr(InContext, "answer", counted_answer)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("change", "steps", "states", "episodes"),
+    [
+        ({}, [], 0, 0),
+        ({"margin": 0.1}, [], 0, 0),
+        ({"model": {"device": "cpu"}}, [], 0, 0),
+        ({"prompt": {"system": "Guess."}}, ["predict-tiny"], 0, 3),
+        ({"observers": {"basic": ["length", "layer0"]}}, ["baseline"], 0, 0),
+        ({"episodes": {"count": 4}}, FROM_LABEL[1:], 0, 1),
+        ({"labels": {"axes": ["pc1", "pc2"]}}, FROM_LABEL, 0, 3),
+        ({"seed": 1}, FROM_LABEL, 0, 3),
+        ({"labels": {"layers": [1, 2]}}, ["extract-tiny", *FROM_LABEL], 120, 3),
+    ],
+)
+def test_a_change_redoes_what_depends_on_it_and_gives_a_fresh_runs_trials(
+    study, tmp_path, work, change, steps, states, episodes
+):
+    assert Pipeline(write_study(study, **change)).run().ran == steps
+    assert work == {"states": states, "episodes": episodes}
+    fresh = study.with_name("fresh")
+    shutil.copytree(study, fresh, ignore=lambda _, names: set(names) - {"study.toml", "items.csv"})
+    probekit.run(fresh)
+    assert (fresh / "trials.csv").read_bytes() == (study / "trials.csv").read_bytes()
+    assert work["states"] == states
+
+
+def test_the_same_seed_gives_the_same_trials_from_an_empty_cache(original, tmp_path, tiny_folder):
+    probekit.run(small_study(tmp_path / "again", tiny_folder, **QUICK))
+    assert (tmp_path / "again/trials.csv").read_bytes() == (original / "trials.csv").read_bytes()
+
+
+def test_ten_new_sentences_cost_ten_states(study, tiny_folder, work):
+    probekit.run(small_study(study.with_name("second"), tiny_folder, rows=130, **QUICK))
+    assert work["states"] == 10
+
+
+def test_new_weights_at_the_same_path_redo_everything(tmp_path, work):
+    folder = small_study(tmp_path / "s", save_tiny(tmp_path / "model"), **QUICK)
+    probekit.run(folder)
+    save_tiny(tmp_path / "model", seed=1)
+    probekit.run(folder)
+    assert work == {"states": 240, "episodes": 6}
+
+
+def test_weights_changed_in_memory_redo_everything(study, work):
+    model = probekit.wrap_model(tiny_network(), tiny_tokenizer())
+    for _ in range(2):
+        probekit.run(study, model=model)
+    assert work == {"states": 120, "episodes": 3}
+    model.network.model.norm.weight.data *= 2
+    probekit.run(study, model=model)
+    assert work == {"states": 240, "episodes": 6}
+
+
+def test_a_lost_cache_or_output_is_made_again(study, original):
+    shutil.rmtree(study.parent / "cache")
+    (study / "labels.csv").write_text("edited")
+    assert Pipeline(study).run().ran == ["label"]
+    assert (study / "labels.csv").read_bytes() == (original / "labels.csv").read_bytes()
+
+
+def test_an_interrupt_loses_only_the_episode_in_hand(original, tmp_path, tiny_folder, work, monkeypatch):
+    folder, answer = small_study(tmp_path / "s", tiny_folder, **QUICK), InContext.answer
+
+    def interrupted(self, episodes):
+        if work["episodes"] == 2:
+            raise KeyboardInterrupt
+        return answer(self, episodes)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(InContext, "answer", interrupted)
+        probekit.run(folder)
+    with pytest.raises(ProbekitError, match="unfinished"):
+        judge_study(StudyFolder(folder))
+    probekit.run(folder)
+    assert work == {"states": 120, "episodes": 3}
+    assert (folder / "trials.csv").read_bytes() == (original / "trials.csv").read_bytes()
+
+
+def test_shards_split_the_work_and_give_a_local_runs_trials(original, tmp_path, tiny_folder, work):
+    folder = small_study(tmp_path / "s", tiny_folder, **QUICK)
+    for index in range(2):
+        assert Pipeline(folder).run_stage("extract", shard=Shard(index, 2))[1] == ["extract-tiny"]
+        assert work["states"] == 60 * (index + 1)
+    for stage in ("extract", "label"):
+        Pipeline(folder).run_stage(stage)
+    assert Pipeline(folder).run_stage("predict", shard=Shard(1, 2)) == ([], ["predict-tiny"])
+    assert Pipeline(folder).run_stage("predict", shard=Shard(0, 2)) == (["predict-tiny"], [])
+    probekit.run(folder)
+    assert work == {"states": 120, "episodes": 3}
+    pd.testing.assert_frame_equal(trials_of(folder), trials_of(original), atol=1e-3)
+
+
+def test_answers_to_old_episodes_are_never_judged_with_new_ones(study):
+    pipeline = Pipeline(write_study(study, seed=5))
+    with pytest.raises(ProbekitError, match="probekit label"):
+        pipeline.run_stage("predict")
+    pipeline.run_stage("label")
+    pipeline.run_stage("baseline")
+    with pytest.raises(ProbekitError, match="probekit predict"):
+        judge_study(StudyFolder(study))
+
+
+def test_judging_after_an_edit_warns_that_the_results_are_older(study, caplog):
+    judge_study(StudyFolder(write_study(study, seed=5)))
+    assert "has changed since" in caplog.text
+
+
+def test_a_reporter_that_is_switched_off_leaves_the_results(study, original):
+    probekit.run(write_study(study, controls={"shuffled": True}, twins={"enabled": True, "queries": 2}))
+    assert (study / "twins.csv").exists()
+    probekit.run(write_study(study, controls={"shuffled": False}, twins={"enabled": False}))
+    assert not (study / "twins.csv").exists()
+    for name in ("trials.csv", "effects.csv"):
+        assert (study / name).read_bytes() == (original / name).read_bytes()
