@@ -10,6 +10,10 @@ class ProbekitError(ValueError):
     """Bad input. The message names the cause and the remedy; the command line exits 2."""
 
 
+class UnusablePrompt(ProbekitError):
+    """A prompt is too long for a model, or its answers cannot be told apart in that model's tokens."""
+
+
 class NonFiniteValues(ProbekitError):
     """A model's states or scores overflowed, or are NaN."""
 

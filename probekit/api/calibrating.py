@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from probekit.api.display import Displayed
 from probekit.errors import ProbekitError
 from probekit.plots.calibration import draw_calibration
+from probekit.reporters.trials import Trials
 from probekit.stats.power import POWER, Rates, simulate
 from probekit.stats.replicas import STATE
 from probekit.stats.results import JSON_VERSION, jsonable
@@ -27,13 +29,24 @@ _KINDS = ("biofeedback", "custom")
 _FEWEST_SIMULATIONS = 20
 
 
-@dataclass(frozen=True)
-class Calibration:
+@dataclass(frozen=True, repr=False)
+class Calibration(Displayed):
     """`folder` holds the tables, the figure and the sentence."""
 
     rates: Rates
     sentence: str
     folder: Path
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per cell, with the smallest lead that it would find."""
+        return self.rates.cells
+
+    def __repr__(self) -> str:
+        return f"Calibration(false alarms at most {self.rates.false_alarms['rate'].max():.1%}, in {str(self.folder)!r})"
+
+    def _draw(self, out: Path) -> None:
+        draw_calibration(self.rates, out / "power")
 
     def to_dict(self) -> dict[str, Any]:
         tables = {name: tuple(table.to_dict("records")) for name, table in vars(self.rates).items()}
@@ -71,7 +84,7 @@ def calibrate(
     result = Calibration(rates, _sentence(rates, simulations), folder.path / "calibration")
     write_table(result.folder / "false_alarms.csv", rates.false_alarms)
     write_table(result.folder / "smallest_leads.csv", rates.cells)
-    draw_calibration(rates, result.folder / "power")
+    result._draw(result.folder)
     write_text(result.folder / "sentence.txt", result.sentence + "\n")
     record = result.to_dict() | {"seed": seed, "trials_sha256": folder.file_digest("trials.csv")}
     write_text(result.folder / "calibration.json", json.dumps(record, indent=2) + "\n")
@@ -101,15 +114,25 @@ def _true_states(
         states = design.states[cell.target].layer(cell.layer)
         if len(states) != len(row_of):
             raise stale
-        for episode, own in asked[asked["cell"] == cell.name].groupby("episode"):
+        for episode, rows in asked[asked["cell"] == cell.name].groupby("episode"):
             axis = axes[episodes[cell.name][int(str(episode))]["labels"]]
-            queries = states[[row_of[item] for item in own["item"]]]
-            if (axis.label(queries) != own["truth"].astype(int)).any():
+            queries = states[[row_of[item] for item in rows["item"]]]
+            if (axis.label(queries) != rows["truth"].astype(int)).any():
                 raise stale
             margins = _margins(axis.project(queries) - axis.threshold)
-            columns = {name: values / axis.spread for name, values in margins.items()}
-            place = own[["cell", "target", "episode", "item", "group", "truth"]]
-            tables.append(place.assign(reporter=STATE, role="ceiling", **columns))
+            trials = Trials(
+                cell.name,
+                rows["item"],
+                rows["group"],
+                rows["truth"],
+                episode,
+                columns={"target": cell.target},
+            )
+            tables.append(
+                trials.rows(
+                    STATE, "ceiling", {name: margin / axis.spread for name, margin in margins.items()}
+                )
+            )
     return tables
 
 
@@ -117,7 +140,8 @@ def _margins(projection: np.ndarray) -> dict[str, np.ndarray]:
     if projection.ndim == 1:
         return {"score": projection}
     return {
-        f"score_{k}": own - np.delete(projection, k, axis=1).max(axis=1) for k, own in enumerate(projection.T)
+        f"score_{k}": scores - np.delete(projection, k, axis=1).max(axis=1)
+        for k, scores in enumerate(projection.T)
     }
 
 

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,67 @@ import pandas as pd
 from probekit.api.extraction import States, extract
 from probekit.api.probing import ProbeResult, check_method, probe
 from probekit.data.groups import assign_groups
-from probekit.data.items import Item
+from probekit.data.items import Item, read_items
 from probekit.errors import ProbekitError
+from probekit.model.source import MODEL_KEYWORDS
 from probekit.probes.crossval import make_plan
 from probekit.probes.readouts import Method
 from probekit.probes.targets import Task, read_target
+from probekit.store.cache import default_cache_dir
 from probekit.store.tables import write_table
 
 log = logging.getLogger(__name__)
+
+
+def sweep(
+    model: str,
+    data: Any = None,
+    *,
+    checkpoints: Sequence[str] | None = None,
+    test: Any = None,
+    out: str | Path | None = None,
+    cache_dir: str | Path | None = None,
+    **flags: Any,
+) -> dict[str, ProbeResult]:
+    """Probe a file's labels at every layer, as `probekit probe` does.
+
+    Args:
+        model: a hub name or a folder.
+        data: anything that `read_items` takes. Unset: the built-in sentences.
+        checkpoints: revisions of the model, or folders, to probe in turn on the same folds.
+        test: other rows with the same columns, to test the probes on.
+        out: a folder for the table, the figure and the probes.
+        cache_dir: unset, $PROBEKIT_CACHE or ./caches.
+        **flags: the command's other flags, such as `pool`, `layers`, `group` and `dtype`.
+
+    Returns:
+        What `probe` returns, under the name of the model or of each checkpoint.
+
+    Example:
+        (result,) = probekit.sweep("gpt2", "cities.csv", group="city", pool="last").values()
+    """
+    from probekit.model.loading import load_model
+
+    loading, extraction, fitting = (
+        {key: flags.pop(key) for key in keys if key in flags}
+        for keys in (
+            MODEL_KEYWORDS,
+            ("template", "pool", "layers"),
+            ("method", "task", "folds", "seed", "jobs"),
+        )
+    )
+    sources = _sources(model, checkpoints, loading.pop("revision", None))
+    return probe_checkpoints(
+        {
+            name: partial(load_model, place, revision=revision, **loading)
+            for name, (place, revision) in sources.items()
+        },
+        read_items(data, **flags),
+        test=None if test is None else read_items(test, **flags),
+        out=out,
+        extraction=extraction | {"cache_dir": cache_dir or default_cache_dir()},
+        **fitting,
+    )
 
 
 def probe_checkpoints(
@@ -82,6 +136,24 @@ def probe_checkpoints(
     if out is not None and len(results) > 1:
         _save_comparison(results, Path(out))
     return results
+
+
+def _sources(
+    model: str, names: Sequence[str] | None, revision: str | None
+) -> dict[str, tuple[str, str | None]]:
+    """Each checkpoint's model and revision."""
+    if names is None:
+        return {model: (model, revision)}
+    if revision is not None:
+        raise ProbekitError("Give --revision or --checkpoints, not both.")
+    if "" in names or len(set(names)) < len(names):
+        raise ProbekitError(
+            "--checkpoints has an empty or repeated entry. Write, for example, step0,step1000."
+        )
+    for name in names:
+        if not Path(name).is_dir() and (Path(model).is_dir() or name.startswith(("/", "."))):
+            raise ProbekitError(f"There is no checkpoint folder {name!r}.")
+    return {name: (name, None) if Path(name).is_dir() else (model, name) for name in names}
 
 
 def _labelled(items: Sequence[Item], name: str) -> list[Item]:

@@ -1,7 +1,7 @@
 """`probekit.extract`: a model's states on some texts."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
     from probekit.model.model import Model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class States:
     """What `extract` returns. `computed` and `reused` count items; `path` is the cache's folder, if any."""
 
-    texts: tuple[str, ...] = field(repr=False)
+    texts: tuple[str, ...]
     layers: tuple[int, ...]
     pool: str
     computed: int
     reused: int
     path: Path | None
-    _read: Callable[[int], Any] = field(repr=False)
-    _embeddings: np.ndarray | None = field(repr=False)
+    _read: Callable[[int], Any]
+    _embeddings: np.ndarray | None
 
     def layer(self, layer: int) -> Any:
         """Float32 (items, width); for the pooling "tokens", a (tokens, width) array per item."""
@@ -41,6 +41,10 @@ class States:
     def embeddings(self) -> np.ndarray:
         """The mean layer-0 state over each span: the input alone, whatever the pooling and layers."""
         return self._read(0) if self._embeddings is None else self._embeddings
+
+    def __repr__(self) -> str:
+        layers = list(self.layers) if len(self.layers) < 8 else f"{self.layers[0]}..{self.layers[-1]}"
+        return f"States({len(self)} items, layers={layers}, pool={self.pool!r})"
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -75,8 +79,8 @@ def extract(
         read = compute_states(model, prompts, layers=chosen, pool=pool).__getitem__
     has_embeddings = pool == "mean" and 0 in chosen
     embeddings = None if has_embeddings else compute_states(model, prompts, layers=(0,), pool="mean")[0]
-    own_texts = tuple(item.text for item in items)
-    return States(own_texts, chosen, pool, computed, len(items) - computed, path, read, embeddings)
+    item_texts = tuple(item.text for item in items)
+    return States(item_texts, chosen, pool, computed, len(items) - computed, path, read, embeddings)
 
 
 def _as_items(texts: Iterable[Any], spans: Sequence[Any] | None) -> list[Item]:

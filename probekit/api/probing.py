@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.api.display import Displayed
 from probekit.data.groups import assign_groups
 from probekit.data.items import Item
 from probekit.errors import ProbekitError, suggest
+from probekit.phrases import counted
 from probekit.probes.crossval import Plan, Reading, make_plan, read_states, read_texts
 from probekit.probes.readouts import READOUTS, Method
 from probekit.probes.rows import LabelledStates, Rows
@@ -23,8 +25,8 @@ from probekit.store.tables import write_table
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
-class ProbeResult:
+@dataclass(frozen=True, eq=False, repr=False)
+class ProbeResult(Displayed):
     """`table` has a row per split and probe. `probes` are fitted on all the training rows, by layer.
 
     `best_layer` was chosen on all the training rows, so its own row is optimistic. The row "best layer"
@@ -42,6 +44,16 @@ class ProbeResult:
     def metric(self) -> str:
         return "auroc" if self.classes else "r2"
 
+    def __repr__(self) -> str:
+        return (
+            f"ProbeResult({self.method}, {counted(len(self.probes), 'layer')}, best_layer={self.best_layer})"
+        )
+
+    def _draw(self, out: Path) -> None:
+        from probekit.plots.probe import draw_sweep
+
+        draw_sweep(self.table.assign(metric=self.metric), out / "figure")
+
     def to_dict(self) -> dict[str, Any]:
         rows = self.table.astype(object).where(self.table.notna(), None).to_dict("records")
         return {
@@ -55,12 +67,9 @@ class ProbeResult:
 
     def save(self, folder: str | Path) -> None:
         """Write table.csv, the figure, and probes/layer-N.safetensors."""
-        from probekit.plots.probe import draw_sweep
-
         folder = Path(folder)
-        table = self.table.assign(metric=self.metric)
-        write_table(folder / "table.csv", table)
-        draw_sweep(table, folder / "figure")
+        write_table(folder / "table.csv", self.table.assign(metric=self.metric))
+        self._draw(folder)
         paths = {layer: folder / "probes" / f"layer-{layer}.safetensors" for layer in self.probes}
         for layer, path in paths.items():
             self.probes[layer].save(path)

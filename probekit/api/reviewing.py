@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from probekit.api.display import Displayed
+from probekit.api.verdicts import Verdicts, judge
 from probekit.data.reports import Reports, read_reports
 from probekit.errors import ProbekitError
+from probekit.phrases import counted
 from probekit.progress import progress
-from probekit.reporters.folds import feature_observer, fold_episodes, text_observers
+from probekit.reporters.folds import feature_observer, fold_episodes
+from probekit.reporters.registry import Observers
+from probekit.reporters.trials import SELF_REPORT, Trials, in_row_order
 from probekit.seeds import named_rng
-from probekit.stats.judge import judge
-from probekit.stats.results import Judgement
 from probekit.store.atomic import write_text
 from probekit.store.tables import write_table
-from probekit.study.tables import SELF_REPORT, answer_columns
 
 if TYPE_CHECKING:
     from probekit.model.model import Model
@@ -30,13 +32,23 @@ _EXAMPLES = 3
 _FILES = ("trials.csv", "readings.csv", "verdict.json", "figures/verdict.png")
 
 
-@dataclass(frozen=True)
-class Review:
+@dataclass(frozen=True, repr=False)
+class Review(Displayed):
     """`readings` has a row per answer: `item`, `answer`, `read_as` (empty where it is missing) and `how`."""
 
-    judgement: Judgement
+    judgement: Verdicts
     trials: pd.DataFrame
     readings: pd.DataFrame
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.judgement.table
+
+    def __repr__(self) -> str:
+        return f"Review({counted(len(self.readings), 'answer')}: {self.judgement.cells[0].verdict})"
+
+    def _draw(self, out: Path) -> None:
+        self.judgement._draw(out)
 
     def answer_counts(self) -> list[dict[str, Any]]:
         """How many answers were read in each way, with the commonest of them. The missing ones come last."""
@@ -45,10 +57,10 @@ class Review:
             {
                 "read_as": read_as or None,
                 "how": how,
-                "count": len(own),
-                "examples": own["answer"].value_counts().index[:_EXAMPLES].tolist(),
+                "count": len(rows),
+                "examples": rows["answer"].value_counts().index[:_EXAMPLES].tolist(),
             }
-            for (read_as, how), own in self.readings.groupby([shown, "how"])
+            for (read_as, how), rows in self.readings.groupby([shown, "how"])
         ]
         return sorted(counts, key=lambda row: row["read_as"] is None)
 
@@ -56,14 +68,12 @@ class Review:
         return self.judgement.to_dict() | {"answers": self.answer_counts()}
 
     def save(self, folder: str | Path) -> None:
-        from probekit.plots.verdicts import draw_verdicts
-
         folder = Path(folder)
         check_folder(folder)
         write_text(folder / "verdict.json", json.dumps(self.to_dict(), indent=2) + "\n")
         write_table(folder / "trials.csv", self.trials)
         write_table(folder / "readings.csv", self.readings)
-        draw_verdicts(self.judgement, folder / "figures" / "verdict")
+        self._draw(folder / "figures")
 
 
 def review(
@@ -128,41 +138,34 @@ def check_folder(folder: Path) -> None:
 
 
 def _trials(reports: Reports, embeddings: "Model | None", seed: int) -> pd.DataFrame:
-    groups = [item.group for item in reports.items]
-    episodes = fold_episodes(reports.truth, groups, rng=named_rng(seed, "review folds"))
-    observers = text_observers(*reports.texts, seed=seed)
+    groups, names = [item.group for item in reports.items], [str(label) for label in reports.classes]
+    folds = fold_episodes(reports.truth, groups, rng=named_rng(seed, "review folds"))
+    word_level = Observers.word_level(*reports.texts, seed=seed)
+    observers = {name: word_level.on_folds(name) for name in word_level.recipes}
     if embeddings is not None:
         features = np.hstack([_embed(embeddings, column) for column in reports.texts])
         observers["layer0"] = feature_observer(features, seed=seed)
-    fold, scores = (
-        np.empty(len(groups), dtype=int),
-        np.empty((len(observers), len(groups), len(reports.classes))),
-    )
-    with progress("Fitting observers", len(episodes)) as advance:
-        for episode in episodes:
-            fold[episode.queries] = episode.index
-            for own, observer in zip(scores, observers.values(), strict=True):
-                own[episode.queries] = observer.answer([episode])[0]
+    scores: dict[str, list[np.ndarray]] = {name: [] for name in observers}
+    with progress("Fitting observers", len(folds)) as advance:
+        for fold in folds:
+            for name, observer in observers.items():
+                scores[name] += observer.answer([fold])
             advance(1)
 
-    names = [str(label) for label in reports.classes]
     given = [reading.label for reading in reports.readings]
     answers: dict[str, Any] = (
         {"prediction": ["" if label is None else str(label) for label in given]}
         if reports.scored_class is None
         else {f"score_{reports.scored_class}": np.array(given, dtype=float)}
     )
-    reporters = [{"reporter": SELF_REPORT, "role": "self", "budget": "", **answers}] + [
-        {"reporter": name, "role": "observer", "budget": "full", **answer_columns(own, names)}
-        for name, own in zip(observers, scores, strict=True)
+    trials = Trials.of_folds("", folds, reports.items, names)
+    fitted = [
+        trials.rows(name, "observer", in_row_order(folds, found), budget="full")
+        for name, found in scores.items()
     ]
-    shared = {
-        "episode": fold,
-        "item": [item.id for item in reports.items],
-        "group": groups,
-        "truth": [names[k] for k in reports.truth],
-    }
-    return pd.concat([pd.DataFrame(shared | reporter) for reporter in reporters], ignore_index=True)
+    return pd.concat([trials.rows(SELF_REPORT, "self", answers), *fitted], ignore_index=True).drop(
+        columns="cell"
+    )
 
 
 def _embed(model: "Model", texts: Sequence[str]) -> np.ndarray:

@@ -8,7 +8,6 @@ from click.core import ParameterSource
 
 from probekit.cli.options import (
     FOLDER,
-    MODEL_KEYWORDS,
     cache_dir_option,
     data_options,
     extraction_options,
@@ -17,6 +16,7 @@ from probekit.cli.options import (
 )
 from probekit.cli.output import json_option, print_json, printable
 from probekit.cli.study import run_stage
+from probekit.model.source import MODEL_KEYWORDS
 from probekit.study.shards import WHOLE, Shard
 
 if TYPE_CHECKING:

@@ -15,7 +15,6 @@ from probekit.study.shards import Shard
 Decorator = Callable[[Any], Any]
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
-MODEL_KEYWORDS = ("revision", "adapter", "dtype", "device", "device_map", "trust_remote_code")
 
 
 def _together(*options: Decorator) -> Decorator:
@@ -116,8 +115,3 @@ study_argument = click.argument("folder", metavar="DIR", type=FOLDER)
 dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Show one prompt and the cost, and run nothing."
 )
-
-
-def default_out(model: str, data: str | None, *, prefix: str = "") -> Path:
-    name = f"{prefix}{Path(model).name}-{Path(data or 'builtin').stem}"
-    return Path("analyses", re.sub(r"[^\w.-]+", "-", name))

@@ -1,22 +1,13 @@
 """`probekit probe`: classic probing of a file's own labels, layer by layer."""
 
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from probekit.cli.options import (
-    FOLDER,
-    MODEL_KEYWORDS,
-    cache_dir_option,
-    data_options,
-    default_out,
-    extraction_options,
-    model_options,
-)
+from probekit.api.folders import default_out
+from probekit.cli.options import FOLDER, cache_dir_option, data_options, extraction_options, model_options
 from probekit.cli.output import json_option, print_json, print_table, printable
-from probekit.errors import ProbekitError
 
 if TYPE_CHECKING:
     from probekit.api.probing import ProbeResult
@@ -73,28 +64,11 @@ def probe(
     **options: Any,
 ) -> None:
     """Predict a file's labels from each layer, beside baselines and controls."""
-    from probekit.api.checkpoints import probe_checkpoints
-    from probekit.data.items import read_items
-    from probekit.store.cache import default_cache_dir
+    from probekit.api.checkpoints import sweep
 
-    loading, extraction, fitting = (
-        {key: options.pop(key) for key in keys}
-        for keys in (
-            MODEL_KEYWORDS,
-            ("template", "pool", "layers"),
-            ("method", "task", "folds", "seed", "jobs"),
-        )
-    )
-    sources = _sources(model, checkpoints, loading.pop("revision"))
     out = out or default_out(model, data, prefix="probe-")
-    results = probe_checkpoints(
-        {name: partial(_load, *source, loading) for name, source in sources.items()},
-        read_items(data, **options),
-        test=None if test is None else read_items(test, **options),
-        out=out,
-        extraction=extraction | {"cache_dir": cache_dir or default_cache_dir()},
-        **fitting,
-    )
+    names = None if checkpoints is None else [name.strip() for name in checkpoints.split(",")]
+    results = sweep(model, data, checkpoints=names, test=test, out=out, cache_dir=cache_dir, **options)
     if as_json:
         documents = [{"checkpoint": name, **result.to_dict()} for name, result in results.items()]
         print_json({"path": str(out), "results": documents})
@@ -102,29 +76,6 @@ def probe(
     for name, result in results.items():
         _print_result(name, result)
     click.echo(printable(f"The table, figure and probes are in {out}."))
-
-
-def _sources(model: str, checkpoints: str | None, revision: str | None) -> dict[str, tuple[str, str | None]]:
-    """Each checkpoint's model and revision."""
-    if checkpoints is None:
-        return {model: (model, revision)}
-    names = [name.strip() for name in checkpoints.split(",")]
-    if revision is not None:
-        raise ProbekitError("Give --revision or --checkpoints, not both.")
-    if "" in names or len(set(names)) < len(names):
-        raise ProbekitError(
-            "--checkpoints has an empty or repeated entry. Write, for example, step0,step1000."
-        )
-    for name in names:
-        if not Path(name).is_dir() and (Path(model).is_dir() or name.startswith(("/", "."))):
-            raise ProbekitError(f"There is no checkpoint folder {name!r}.")
-    return {name: (name, None) if Path(name).is_dir() else (model, name) for name in names}
-
-
-def _load(name: str, revision: str | None, options: dict[str, Any]) -> Any:
-    from probekit.model.loading import load_model
-
-    return load_model(name, revision=revision, **options)
 
 
 def _print_result(name: str, result: "ProbeResult") -> None:

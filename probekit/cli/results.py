@@ -35,22 +35,17 @@ def verdict(
 
     Holm's correction covers all the cells together.
     """
-    from probekit.data.tables import read_trials
+    from probekit.api.verdicts import judge, load_study
     from probekit.plots.tables import as_csv, as_latex, as_markdown
-    from probekit.stats.judge import judge
-    from probekit.store.study import StudyFolder
-    from probekit.study.results import judge_study, judge_together
 
     if as_json and style != "text":
         raise click.UsageError("Give either --json or --format, not both.")
     if not all(path.is_dir() for path in paths):
         if len(paths) > 1:
             raise click.UsageError("Name study folders, or one table of trials.")
-        judgement = judge(read_trials(paths[0], **options), **({} if margin is None else {"margin": margin}))
-    elif len(paths) == 1 and margin is None:
-        judgement = judge_study(StudyFolder(paths[0]))
+        judgement = judge(paths[0], **({} if margin is None else {"margin": margin}), **options)
     else:
-        judgement = judge_together([StudyFolder(path) for path in paths], margin=margin)
+        judgement = load_study(*paths, margin=margin).judgement
     if as_json:
         print_json(judgement.to_dict())
     elif style == "text":
@@ -77,9 +72,9 @@ def verdict(
 @json_option
 def figure(folders: tuple[Path, ...], out: Path | None, width: float | None, as_json: bool) -> None:
     """Draw a study's figures, or several studies' cells in one, as PDF, SVG and PNG."""
-    from probekit.api.figures import draw_studies
+    from probekit.api.verdicts import load_study
 
-    paths = draw_studies(folders, out=out, width=width)
+    paths = load_study(*folders).save_figures(out, width=width)
     if as_json:
         print_json({"figures": [str(path) for path in paths]})
     else:

@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from probekit.cli.options import FOLDER, MODEL_KEYWORDS, file_options, loading_options
+from probekit.cli.options import FOLDER, file_options, loading_options
 from probekit.cli.output import details_option, json_option, print_json, print_table, printable
 from probekit.cli.verdict_text import print_judgement
+from probekit.model.source import MODEL_KEYWORDS
 
 _SHOWN_CHARACTERS = 36
 

@@ -1,5 +1,6 @@
 """Commands on one study's folder: `init`, `run`, and the stages `label`, `predict` and `baseline`."""
 
+import os
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,15 +18,23 @@ if TYPE_CHECKING:
     from probekit.study.steps import Stage
 
 
-@click.command(epilog=f"KIND is one of: {', '.join(KINDS)}.")
-@click.argument("kind", metavar="KIND", type=click.Choice(KINDS))
+@click.command(epilog=f"KIND is one of: {', '.join(KINDS)}; or a plug-in's paradigm.")
+@click.argument("kind")
 @study_argument
+@click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A Python file with your own paradigms or observers. It is run. Repeatable.",
+)
 @json_option
-def init(kind: str, folder: Path, as_json: bool) -> None:
+def init(kind: str, folder: Path, plugins: tuple[Path, ...], as_json: bool) -> None:
     """Write a commented study.toml that runs as it is."""
     from probekit.api import studies
 
-    path = studies.init(kind, folder)
+    files = [Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix() for file in plugins]
+    path = studies.init(kind, folder, plugins=files)
     if as_json:
         print_json({"path": str(path)})
     else:

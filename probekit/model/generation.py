@@ -1,7 +1,7 @@
 """Generation with edits: batched, seeded, and sharing the prompts' common starts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,10 @@ from probekit.model.architecture import why_not_packed
 from probekit.model.decoding import PackedDecoder, PlainDecoder
 from probekit.model.engine import check_job, refuse_non_finite
 from probekit.model.forward import Forward
+from probekit.model.injections import within
 from probekit.model.jobs import Edit, Job, shared_length
 from probekit.model.model import Model
 from probekit.progress import progress
-
-# An edit whose span ends here goes on through every generated token.
-ONWARD = 1 << 30
 
 # A batch's keys and values, in token budgets. Every new token attends over all of them.
 _BUDGETS_PER_BATCH = 6
@@ -79,12 +77,7 @@ def generate(
 def _as_job(request: Request, max_new_tokens: int) -> Job:
     """A job that reads at the prompt's end, with room after it for the tokens that will be fed back."""
     ids = np.concatenate([np.asarray(request.ids, np.int64), np.zeros(max_new_tokens - 1, np.int64)])
-    edits = [
-        replace(edit, span=(edit.span[0], min(edit.span[1], len(ids)))) if edit.vector.ndim == 1 else edit
-        for edit in request.edits
-        if edit.span[0] < len(ids)
-    ]
-    return Job(ids, targets=[(len(request.ids) - 1, 0)], edits=edits)
+    return Job(ids, targets=[(len(request.ids) - 1, 0)], edits=within(request.edits, len(ids)))
 
 
 def _next_batch(forward: Forward, jobs: Sequence[Job], waiting: Sequence[int]) -> Iterator[int]:

@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from probekit.errors import ProbekitError
-from probekit.model.jobs import Span, shared_length
+from probekit.model.injections import ONWARD, Injection, Mark
+from probekit.model.jobs import Edit, Span, shared_length
 from probekit.model.templates import ChatTemplate, Message, Rendered
 from probekit.model.tokens import TextEncoder, Tokens
-
-# A message's index, and characters within it (None for all of them).
-Mark = tuple[int, Span | None]
 
 
 @dataclass(frozen=True)
@@ -29,22 +27,27 @@ class Prompt:
 class Question:
     """A conversation whose last message, the assistant's, goes on with one of `options` and then `closing`.
 
-    `marks` are places in the conversation whose tokens the caller wants to know.
+    `marks` are places in the conversation whose tokens the caller wants to know. An error calls the question by
+    its `name`, and gives the `remedy` if it is too long.
     """
 
     messages: Sequence[Message]
     options: Sequence[str]
     closing: str = ""
     marks: Sequence[Mark] = ()
+    injections: Sequence[Injection] = ()
+    name: str = ""
+    remedy: str = "Shorten it"
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A question in tokens: what all its options share, how each goes on, and the marked tokens."""
+    """A question in tokens: what all its options share, how each goes on, the marked tokens and the edits."""
 
     ids: list[int]
     options: list[list[int]]
     marks: list[Span]
+    edits: Sequence[Edit] = ()
 
     @property
     def length(self) -> int:
@@ -83,12 +86,14 @@ class Prompter:
         self, messages: Sequence[Message], marks: Sequence[Mark] = ()
     ) -> tuple[list[int], list[Span]]:
         """Ids to generate from, and the marks' tokens. A last message by the assistant is continued."""
-        if messages[-1]["role"] == "assistant":
-            chat = self._template.render(messages).up_to_last_content()
-        else:
-            chat = self._template.render(messages, open_turn=True)
-        (tokens,) = self._encode([chat])
+        chat, tokens = self._opening(messages)
         return tokens.ids, [tokens.covering(chat.locate(*mark)) for mark in marks]
+
+    def injected_opening(
+        self, messages: Sequence[Message], injections: Sequence[Injection]
+    ) -> tuple[list[int], list[Edit]]:
+        chat, tokens = self._opening(messages)
+        return tokens.ids, _edits(injections, chat, tokens, len(tokens.ids))
 
     @property
     def turn_endings(self) -> list[str]:
@@ -122,16 +127,39 @@ class Prompter:
         endings = [tokens.ids[shared:] for tokens in encoded]
         options = _tell_apart(endings, [stop - shared for _, stop in spans], question.options)
         marks = [encoded[0].covering(rendered[0].locate(*mark)) for mark in question.marks]
-        return Choice(encoded[0].ids[:shared], options, marks)
+        return Choice(
+            encoded[0].ids[:shared],
+            options,
+            marks,
+            _edits(question.injections, rendered[0], encoded[0], shared),
+        )
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return self._tokenizer.decode([int(token) for token in ids], clean_up_tokenization_spaces=False)
+
+    def _opening(self, messages: Sequence[Message]) -> tuple[Rendered, Tokens]:
+        if messages[-1]["role"] == "assistant":
+            chat = self._template.render(messages).up_to_last_content()
+        else:
+            chat = self._template.render(messages, open_turn=True)
+        return chat, self._encode([chat])[0]
 
     def _encode(self, rendered: Sequence[Rendered]) -> list[Tokens]:
         # A chat template writes its own start token; adding the tokenizer's would double it.
         prefix = self._encoder.own_prefix if self._template.is_transcript else []
         texts, contents = [chat.text for chat in rendered], [chat.contents for chat in rendered]
         return self._encoder.encode(texts, contents, prefix=prefix)
+
+
+def _edits(injections: Sequence[Injection], chat: Rendered, tokens: Tokens, n_tokens: int) -> list[Edit]:
+    """`n_tokens` come before the answer."""
+    edits = []
+    for injection in injections:
+        span = tokens.covering(chat.locate(*injection.mark)) if injection.mark else (0, ONWARD)
+        if injection.mark and span[1] > n_tokens:
+            raise ProbekitError("The steered text and the answer share a token. Put words between them.")
+        edits.append(injection.on(span))
+    return edits
 
 
 def _prompt(tokens: Tokens, characters: Span) -> Prompt:

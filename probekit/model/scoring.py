@@ -6,6 +6,7 @@ import numpy as np
 
 from probekit.errors import ProbekitError
 from probekit.model.engine import run_jobs, stream_jobs
+from probekit.model.injections import within
 from probekit.model.jobs import Edit, Job
 from probekit.model.model import Model
 from probekit.model.prompts import Choice
@@ -33,7 +34,7 @@ def logprob(model: Model, texts: Iterable[str]) -> np.ndarray:
 def score_choices(
     model: Model, choices: Sequence[Choice], *, edits: Sequence[Sequence[Edit]] | None = None
 ) -> list[np.ndarray]:
-    """For each choice, the log-probability of each of its options. `edits` holds a list per choice."""
+    """For each choice, the log-probability of each of its options. `edits` take the place of the choices' own."""
     # Options that differ only in their last token share a job, which the plain path would not find out.
     endings: dict[tuple[int, tuple[int, ...]], list[int]] = {}
     for index, choice in enumerate(choices):
@@ -46,7 +47,13 @@ def score_choices(
             *enumerate(shared, start=len(ids) - len(shared) - 1),
             *((len(ids) - 1, last) for last in lasts),
         ]
-        jobs.append(Job(np.array(ids), targets=targets, edits=edits[index] if edits else ()))
+        jobs.append(
+            Job(
+                np.array(ids),
+                targets=targets,
+                edits=edits[index] if edits else within(choices[index].edits, len(ids)),
+            )
+        )
     totals = {}
     for ((index, shared), lasts), result in zip(endings.items(), run_jobs(model, jobs), strict=True):
         for last, value in zip(lasts, result.logprobs[len(shared) :], strict=True):

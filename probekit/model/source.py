@@ -11,6 +11,8 @@ from probekit.errors import ProbekitError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENCODER = "sentence-transformers/all-mpnet-base-v2"
+# The keywords of `load_model`, which are also flags, and keys of a model's table.
+MODEL_KEYWORDS = ("revision", "adapter", "dtype", "device", "device_map", "trust_remote_code")
 
 _WEIGHT_FILES = re.compile(r".*\.(safetensors|py)|(adapter_)?config\.json|.*\.index\.json")
 _TOKENIZER_FILES = re.compile(r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template).*")

@@ -1,4 +1,4 @@
-"""A custom study's figure: the self-report against its rivals."""
+"""The figure of a custom study, or of a plug-in's: the self-report against its rivals."""
 
 from pathlib import Path
 
@@ -8,4 +8,4 @@ from probekit.store.study import StudyFolder
 
 
 def draw(folder: StudyFolder, judgement: Judgement, out: Path) -> list[Path]:
-    return [draw_verdicts(judgement, out / "verdict")]
+    return [draw_verdicts(judgement, out / "verdict")] if judgement.cells else []

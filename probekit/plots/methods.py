@@ -1,7 +1,8 @@
 """What each kind of study asks, does and cannot show, in words for its report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from probekit import __version__
 from probekit.phrases import counted
@@ -106,14 +107,25 @@ _TWINS = (
 )
 
 
+def plugged_in(paradigm: Mapping[str, Any]) -> About:
+    limit = "This paradigm is a plug-in. probekit judged its trials, and cannot tell whether they test its question."
+    return About(paradigm.get("question", "A paradigm of your own"), paradigm.get("method", ""), limit)
+
+
 def methods_paragraph(
-    kind: str, judgement: Judgement, *, models: Sequence[str], encoders: Sequence[str], seed: int
+    kind: str,
+    about: About,
+    judgement: Judgement,
+    *,
+    models: Sequence[str],
+    encoders: Sequence[str],
+    seed: int,
 ) -> str:
     """`models` are the studied one, and then the others."""
     beside = f", beside {', '.join(models[1:])}," if models[1:] else ""
     sentences = [
         f"We studied {models[0]}{beside} with probekit {__version__} (study kind {kind}, seed {seed}).",
-        ABOUT[kind].method,
+        about.method,
     ]
     if any(cell.mirror and cell.mirror.episodes for cell in judgement.cells):
         sentences.append(_MIRROR)

@@ -7,12 +7,12 @@ from typing import Any
 
 import jinja2
 
-from probekit.plots.methods import ABOUT, methods_paragraph
+from probekit.plots.methods import ABOUT, methods_paragraph, plugged_in
 from probekit.plots.tables import effect_table, reporter_table, verdict_table
 from probekit.stats.ladder import ladders, overall_sentence
 from probekit.stats.results import Judgement
 from probekit.store.atomic import write_if_changed
-from probekit.store.study import PROVENANCE, StudyFolder
+from probekit.store.study import PARADIGM, PROVENANCE, StudyFolder
 
 # Of a figure's own pixels, so that its text is about as large as the page's.
 _SHOWN_SIZE = 0.6
@@ -24,6 +24,7 @@ def write_report(folder: StudyFolder, judgement: Judgement, figures: Sequence[Pa
     others = [_model_name(other) for other in settings.get("observers", {}).get("models", [])]
     encoder = settings.get("observers", {}).get("encoder", [])
     encoders = [encoder] if isinstance(encoder, str) else encoder
+    about = ABOUT.get(kind) or plugged_in(folder.read_json(PARADIGM) or {})
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("probekit.plots", "."),
         autoescape=True,
@@ -34,7 +35,7 @@ def write_report(folder: StudyFolder, judgement: Judgement, figures: Sequence[Pa
     page = pages.get_template("report.html.jinja").render(
         kind=kind,
         model=model,
-        about=ABOUT[kind],
+        about=about,
         answer=overall_sentence(judgement),
         ladders=ladders(judgement),
         cells={cell.cell: cell for cell in judgement.cells},
@@ -46,7 +47,7 @@ def write_report(folder: StudyFolder, judgement: Judgement, figures: Sequence[Pa
         effects=effect_table(judgement),
         prompt=_text(folder, "prompt.txt"),
         methods=methods_paragraph(
-            kind, judgement, models=[model, *others], encoders=encoders, seed=settings.get("seed", 0)
+            kind, about, judgement, models=[model, *others], encoders=encoders, seed=settings.get("seed", 0)
         ),
         provenance=_provenance(folder),
         settings=_text(folder, "study.toml"),
@@ -87,7 +88,9 @@ def _provenance(folder: StudyFolder) -> dict[str, list[str]]:
 def _identities(sources: Any) -> Iterator[str]:
     if isinstance(sources, dict) and "engine" in sources:
         parts = {"model": sources["model"], "adapter": sources.get("adapter") or {}}
-        named = [f"{part} {key} {value}" for part, own in parts.items() for key, value in own.items()]
+        named = [
+            f"{part} {key} {value}" for part, identity in parts.items() for key, value in identity.items()
+        ]
         yield ", ".join([*named, f"dtype {sources['dtype'] or 'default'}"])
     elif isinstance(sources, dict) and sources.keys() & {"commit", "files"}:
         yield ", ".join(f"encoder {key} {value}" for key, value in sources.items())

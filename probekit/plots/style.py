@@ -1,7 +1,8 @@
 """One look for every figure: a colour-blind-safe colour per role, embedded fonts, text kept as text."""
 
+import io
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -25,6 +26,7 @@ FORMATS: dict[str, dict[str, Any]] = {"png": {}, "pdf": {"CreationDate": None}, 
 
 _FONT, _SMALLEST_FONT = 8.0, 6.0
 _width: ContextVar[float | None] = ContextVar("figure_width", default=None)
+_kept: ContextVar[dict[str, "StyledFigure"] | None] = ContextVar("kept_figures", default=None)
 _STYLE: dict[Any, Any] = {
     "axes.titlesize": "medium",
     "axes.spines.top": False,
@@ -40,6 +42,33 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
 }
+
+
+class StyledFigure(Figure):
+    """Keeps its style when it is saved later, and shows itself in a notebook without pyplot."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._style: dict[Any, Any] = _STYLE | {"font.size": matplotlib.rcParams["font.size"]}
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with matplotlib.rc_context(self._style):
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(image := io.BytesIO(), format="png", dpi=120)
+        return image.getvalue()
+
+
+def figures_of(draw: Callable[[Path], Any], *, width: float | None = None) -> dict[str, StyledFigure]:
+    """The figures that `draw(folder)` would save, by name. No file is written."""
+    token = _kept.set(kept := dict[str, StyledFigure]())
+    try:
+        with column_width(width):
+            draw(Path())
+    finally:
+        _kept.reset(token)
+    return kept
 
 
 @contextmanager
@@ -67,8 +96,11 @@ def figure_files(stem: Path, numbers: pd.DataFrame, *, width: float, height: flo
             *(stem.name, scale * _FONT, width),
         )
     with matplotlib.rc_context(_STYLE | {"font.size": scale * _FONT}):
-        figure = Figure(figsize=(_width.get() or width, scale * height), layout="constrained")
+        figure = StyledFigure(figsize=(_width.get() or width, scale * height), layout="constrained")
         yield figure
+        if (kept := _kept.get()) is not None:
+            kept[stem.name] = figure
+            return
         for suffix, metadata in FORMATS.items():
             with atomic_path(stem.with_name(f"{stem.name}.{suffix}")) as temporary:
                 figure.savefig(temporary, format=suffix, metadata=metadata)

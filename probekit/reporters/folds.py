@@ -8,15 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from probekit.errors import ProbekitError
-from probekit.probes.basis import Matrix
-from probekit.probes.features import text_features
+from probekit.probes.features import standardiser
 from probekit.probes.folds import group_folds
 from probekit.reporters.episodes import Episode, Reporter
-from probekit.reporters.observers import LinearProbe, Majority
-from probekit.reporters.views import standardised
+from probekit.reporters.observers import LinearProbe
 
 FOLDS = 5
 
@@ -65,26 +62,11 @@ class PerFold:
         return answers
 
 
-def text_observers(*columns: Sequence[str], seed: int = 0) -> dict[str, Reporter]:
-    """`majority`, `length` and `tfidf`. A column has a text per row, and gets features of its own."""
-    counts = np.array([[measure(text) for text in texts] for texts in columns for measure in (len, _words)]).T
-
-    def tfidf(fit: np.ndarray) -> Matrix:
-        rows = np.flatnonzero(fit).tolist()
-        views = [text_features([texts[row] for row in rows])(texts) for texts in columns]
-        return sparse.csr_array(sparse.hstack(views))
-
-    return {
-        "majority": Majority("full"),
-        "length": feature_observer(np.hstack([counts, np.log1p(counts)]), seed=seed),
-        "tfidf": PerFold(lambda fit: LinearProbe(tfidf(fit), "full", seed)),
-    }
-
-
 def feature_observer(features: np.ndarray, *, seed: int = 0) -> Reporter:
     """A linear probe on (rows, width) numbers, such as embeddings, standardised on each fold's training rows."""
     return PerFold(lambda fit: LinearProbe(standardised(features, fit), "full", seed))
 
 
-def _words(text: str) -> int:
-    return len(text.split())
+def standardised(values: np.ndarray, fit: np.ndarray) -> np.ndarray:
+    """Scaled on the rows that `fit` marks."""
+    return standardiser(values[fit])(values)

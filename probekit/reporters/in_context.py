@@ -9,12 +9,11 @@ import numpy as np
 from probekit.data.items import Item
 from probekit.model.items import conversation_of
 from probekit.model.jobs import Span
-from probekit.model.model import Model, ModelInfo
-from probekit.model.prompts import Choice, Question
-from probekit.model.scoring import score_choices
+from probekit.model.prompts import Question
 from probekit.model.templates import Message
 from probekit.phrases import listed
 from probekit.reporters.episodes import Episode
+from probekit.reporters.responder import Responder
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,10 @@ class Wording:
 
 
 class EpisodePrompts:
-    """An episode's queries in one model's own template and tokens."""
+    """An episode's queries as questions."""
 
-    def __init__(self, info: ModelInfo, items: Sequence[Item], wording: Wording) -> None:
-        self._outline, self._items, self._wording = info, items, wording
-        self._prompter = info.prompter.with_options(wording.template_options)
+    def __init__(self, items: Sequence[Item], wording: Wording) -> None:
+        self._items, self._wording = items, wording
         self._opening, self._closing = _around_label(wording.answer)
 
     def demonstrations(self, episode: Episode) -> list[Message]:
@@ -46,16 +44,18 @@ class EpisodePrompts:
             messages += [*turns, {"role": "assistant", "content": last["content"] + word + self._closing}]
         return messages
 
-    def choices(self, episode: Episode) -> list[Choice]:
+    def questions(self, episode: Episode, *, shots_setting: str = "--shots") -> list[Question]:
         """Per query. Options are in the order of the classes, and the mark is on the item's span."""
-        opening, choices = self.demonstrations(episode), []
+        opening, questions = self.demonstrations(episode), []
         words = [self._wording.labels[word] for word in episode.naming]
+        remedy = f"Use fewer {shots_setting} or shorter texts"
         for row in episode.queries:
             turns, mark = self._turns(self._items[row])
-            choices.append(self._prompter.choice(Question([*opening, *turns], words, self._closing, [mark])))
-            what = f"A prompt of {len(episode.demonstrations)} demonstrations and item {self._items[row].id}"
-            self._outline.check_length(choices[-1].length, what, "Use fewer --shots or shorter texts")
-        return choices
+            name = f"A prompt of {len(episode.demonstrations)} demonstrations and item {self._items[row].id}"
+            questions.append(
+                Question([*opening, *turns], words, self._closing, [mark], name=name, remedy=remedy)
+            )
+        return questions
 
     def _turns(self, item: Item) -> tuple[list[Message], tuple[int, Span]]:
         """The item's turns up to where its label goes, and the place of its span."""
@@ -70,14 +70,14 @@ class EpisodePrompts:
 
 
 class InContext:
-    def __init__(self, model: Model, items: Sequence[Item], wording: Wording) -> None:
-        self._model = model
-        self.prompts = EpisodePrompts(model, items, wording)
+    def __init__(self, responder: Responder, items: Sequence[Item], wording: Wording) -> None:
+        self.responder, self.prompts = responder, EpisodePrompts(items, wording)
 
     def answer(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        """The log-probability of each class's word. Episodes that start alike share that work."""
-        scores = score_choices(
-            self._model, [choice for one in episodes for choice in self.prompts.choices(one)]
+        """The log-probability of each class's word. Episodes with one index are a batch, and share their starts."""
+        questions = [question for episode in episodes for question in self.prompts.questions(episode)]
+        scores = self.responder.score(
+            questions, together=[one.index for one in episodes for _ in one.queries]
         )
         return np.split(np.array(scores), np.cumsum([len(one.queries) for one in episodes])[:-1])
 

@@ -23,6 +23,8 @@ from probekit.store.tables import read_table
 FORMAT_VERSION = 1
 PLAN = "steps/plan.json"
 PROVENANCE = "provenance.json"
+# What a plug-in's paradigm says of itself, so that its study can be judged and drawn without its code.
+PARADIGM = "paradigm.json"
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def model_step(
     after: Sequence[str] = (),
     stage: Stage = "predict",
 ) -> Step:
-    """`write` must do its long work in `Work.parts`, and get the model there, so that shards split it.
+    """`write` must do its long work through a responder or `Work.parts`, so that shards split it.
 
     Put one model's steps next to each other, and it is loaded once.
     """

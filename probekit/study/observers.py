@@ -1,36 +1,59 @@
-"""The input-only observers that a study can ask for, and the features that they see."""
+"""A study's fitted observers: their settings, the steps that compute their features, and what they depend on."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from importlib import import_module
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 from sklearn.base import BaseEstimator, is_classifier
 
 from probekit.data.items import Item
 from probekit.errors import ProbekitError
+from probekit.model.items import encode_items
 from probekit.model.source import DEFAULT_ENCODER, find_source
-from probekit.probes.basis import Matrix
-from probekit.reporters.episodes import Reporter
-from probekit.reporters.observers import Budget, Classifier, LinearProbe, Majority
-from probekit.reporters.views import input_text, length_view, standardised, tfidf_view
+from probekit.reporters.registry import BUILT_IN, PLUGGED_IN, Inputs, Observers, Recipe, input_text
 from probekit.stats.rivals import ENCODER
 from probekit.study.extraction import encode_texts
+from probekit.study.plugins import code_digest
 from probekit.study.settings import DISTINCT, ModelList, Table, setting
+from probekit.study.states import StudyStates
 from probekit.study.steps import Step, Work
 from probekit.study.study import Study
 
 log = logging.getLogger(__name__)
 
-_BASIC = ["majority", "length", "tfidf", "layer0"]
+# What a new study's [observers] is written with.
+WITH_DEFAULT_ENCODER = {"encoder": DEFAULT_ENCODER, "encoder_optional": True}
+
+
+def _one_of(*names: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in (known := [*names, *PLUGGED_IN]):
+            raise ValueError(
+                f"it should be {', '.join(map(repr, known))}, or an observer from one of the plugins"
+            )
+        return name
+
+    return AfterValidator(check)
+
+
+Names = Annotated[list[Annotated[str, _one_of(*BUILT_IN)]], DISTINCT]
+
+
+def basic_setting(*names: str) -> Any:
+    about = (
+        f"Any of {', '.join(BUILT_IN)} and your plugins' observers. All but the first are logistic probes."
+    )
+    return setting(list(names), about, min_length=1)
 
 
 class ClassifierSettings(Table):
     estimator: str
-    features: Literal["length", "tfidf", "layer0", "encoder"] = "layer0"
+    features: Annotated[str, _one_of(*BUILT_IN[1:], ENCODER)] = "layer0"
     parameters: dict[str, Any] = Field(default_factory=dict)
     name: str | None = None
 
@@ -56,34 +79,26 @@ class ClassifierSettings(Table):
         )
 
 
-class ObserverSettings(Table):
+class FittedObserverSettings(Table):
     """Rivals that see only the input."""
 
-    basic: Annotated[list[Literal["majority", "length", "tfidf", "layer0"]], DISTINCT] = setting(
-        _BASIC, "Logistic probes, but for the majority.", min_length=1
-    )
+    basic: Names = basic_setting(*BUILT_IN)
     encoder: str | Annotated[list[str], DISTINCT] | None = setting(
         None, "A probe on this sentence encoder, or on each of a list.", example=DEFAULT_ENCODER
     )
+    encoder_optional: bool = setting(False, "Go on without the encoder if it cannot be loaded.")
     classifiers: list[ClassifierSettings] = setting(
         [],
         'Such as [{ estimator = "sklearn.svm.SVC", features = "layer0", parameters = { C = 3.0 } }]. '
-        "The features are length, tfidf, layer0 or encoder.",
-    )
-    models: ModelList = setting(
-        [], "Other language models, given the same conversation: names, or tables like [model]."
+        "The features are length, tfidf, layer0, encoder, or those of one of your plugins' observers.",
     )
 
     @model_validator(mode="after")
-    def _check_classifiers(self) -> "ObserverSettings":
+    def _check_classifiers(self) -> "FittedObserverSettings":
         if not self.encoder and any(each.features == ENCODER for each in self.classifiers):
             raise ValueError("a classifier on the features `encoder` needs observers.encoder to be set")
-        names = [
-            *self.basic,
-            *{ENCODER, *self.encoders()},
-            "ceiling",
-            *(c.shown_name for c in self.classifiers),
-        ]
+        reserved = {ENCODER, *self.encoders(), "ceiling", "self-report"}
+        names = [*self.basic, *reserved, *(each.shown_name for each in self.classifiers)]
         if len(set(names)) < len(names):
             raise ValueError("two observers have the same name: give each classifier a `name` of its own")
         return self
@@ -93,41 +108,111 @@ class ObserverSettings(Table):
         models = [self.encoder] if isinstance(self.encoder, str) else self.encoder or []
         return {f"{ENCODER} {n}" if n > 1 else ENCODER: model for n, model in enumerate(models, 1) if model}
 
-    def required_encoders(self) -> dict[str, str]:
-        """Those without which the study stops."""
-        return self.encoders()
+    def features(self) -> dict[str, str]:
+        """Each observer's features, by its name."""
+        probes = {name: name for name in [*self.basic, *self.encoders()]}
+        return probes | {each.shown_name: each.features for each in self.classifiers}
 
-    def recipes(self, study: Study[Any] | None = None) -> dict[str, ClassifierSettings | None]:
-        """The observers that are fitted on features, by name. None is the built-in probe of that name.
 
-        Given the study, those whose encoder it had to skip are left out.
-        """
-        recipes = dict.fromkeys([*self.basic, *self.encoders()]) | {c.shown_name: c for c in self.classifiers}
-        skipped = {name for name in self.encoders() if study and not study.folder.has(_embeddings_file(name))}
-        return {name: own for name, own in recipes.items() if (own.features if own else name) not in skipped}
+class ObserverSettings(FittedObserverSettings):
+    """Rivals that see only the input."""
 
-    def check(self, study: Study[Any]) -> None:
-        for each in self.classifiers:
+    models: ModelList = setting(
+        [], "Other language models, given the same conversation: names, or tables like [model]."
+    )
+
+
+class StudyObservers:
+    """The observers of `items`. `layer0` gives their input embeddings, where the kind extracts those itself."""
+
+    def __init__(
+        self,
+        study: Study[Any],
+        settings: FittedObserverSettings,
+        items: Callable[[], Sequence[Item]],
+        *,
+        layer0: Callable[[], np.ndarray] | None = None,
+    ) -> None:
+        self._study, self.settings, self._items = study, settings, items
+        self._states = StudyStates(
+            study,
+            study.settings.model,
+            prompts=lambda: encode_items(study.info, items(), template="plain"),
+            layers=lambda: [0],
+        )
+        self.extracts_layer0 = layer0 is None and "layer0" in settings.features().values()
+        self._layer0 = layer0 or self._states.embeddings
+
+    def check(self, *taken: str) -> None:
+        """`taken` are the names of the kind's other reporters."""
+        if clash := set(taken) & set(self.settings.features()):
+            raise ProbekitError(f"An observer cannot be called {clash.pop()!r}. Give it another `name`.")
+        for each in self.settings.classifiers:
             each.build()
-        for model in self.required_encoders().values():
-            find_source(study.models.locate(model))
+        for model in () if self.settings.encoder_optional else self.settings.encoders().values():
+            find_source(self._study.models.locate(model))
 
+    def encoder_steps(self, after: Sequence[str]) -> list[Step]:
+        return [self._encoder_step(name, model, after) for name, model in self.settings.encoders().items()]
 
-def encoder_steps(
-    study: Study[Any],
-    settings: ObserverSettings,
-    items: Callable[[], Sequence[Item]],
-    *,
-    after: Sequence[str],
-) -> list[Step]:
-    def step(observer: str, model: str) -> Step:
-        location, optional = study.models.locate(model), observer not in settings.required_encoders()
+    def feature_steps(self, after: Sequence[str]) -> list[Step]:
+        layer0 = [self._states.step(settings=None, after=after)] if self.extracts_layer0 else []
+        return self.encoder_steps(after) + layer0
+
+    def step_settings(self) -> dict[str, Any]:
+        return self.settings.model_dump(include={"basic", "encoder", "classifiers"})
+
+    def code(self) -> dict[str, list[str]]:
+        """By observer, the digests of the user's code that it runs."""
+
+        def find() -> dict[str, list[str]]:
+            code = {
+                name: [code_digest(PLUGGED_IN[used])] for name, used in features.items() if used in PLUGGED_IN
+            }
+            for each in self.settings.classifiers:
+                if not each.estimator.startswith("sklearn."):
+                    log.info("Loading the classifier %s.", each.estimator)
+                    code.setdefault(each.shown_name, []).append(code_digest(type(each.build())))
+            return code
+
+        features = self.settings.features()
+        return self._study.once("observers' code", find)
+
+    def available(self) -> dict[str, Recipe]:
+        """By name, every observer but those whose encoder had to be skipped."""
+        folder, classifiers = (
+            self._study.folder,
+            {each.shown_name: each for each in self.settings.classifiers},
+        )
+        skipped = {name for name in self.settings.encoders() if not folder.has(_embeddings_file(name))}
+        return {
+            name: Recipe(features, classifiers[name].build() if name in classifiers else None)
+            for name, features in self.settings.features().items()
+            if features not in skipped
+        }
+
+    def build(self, *columns: Sequence[str]) -> Observers:
+        """With no `columns` of texts, they see the items whole."""
+        stored = {name: self._study.path(_embeddings_file(name)) for name in self.settings.encoders()}
+        embeddings = {name: partial(np.load, path, allow_pickle=False) for name, path in stored.items()}
+        inputs = Inputs(columns) if columns else Inputs.of_items(self._items())
+        inputs = replace(inputs, embeddings={"layer0": self._layer0, **embeddings})
+        return Observers(inputs, self.available(), self._study.settings.seed)
+
+    def encode(self, model: str, texts: Sequence[str]) -> np.ndarray:
+        study = self._study
+        study.models.release()
+        return encode_texts(
+            study.models.locate(model), texts, cache_dir=study.cache_dir, device=study.settings.model.device
+        )
+
+    def _encoder_step(self, observer: str, model: str, after: Sequence[str]) -> Step:
+        optional = self.settings.encoder_optional
 
         def run(work: Work) -> None:
-            study.models.release()
-            texts, device = [input_text(item) for item in items()], study.settings.model.device
+            texts = [input_text(item) for item in self._items()]
             try:
-                features = encode_texts(location, texts, cache_dir=study.cache_dir, device=device)
+                features = self.encode(model, texts)
             except (ProbekitError, OSError) as error:
                 if not optional:
                     raise
@@ -140,7 +225,7 @@ def encoder_steps(
         @cache
         def identity() -> dict[str, Any] | None:
             try:
-                return find_source(location).identity()
+                return find_source(self._study.models.locate(model)).identity()
             except ProbekitError:
                 if not optional:
                     raise
@@ -149,8 +234,6 @@ def encoder_steps(
         name = encoder_step_name(observer)
         return Step(name, "extract", run, model if optional else None, after, identity, optional=optional)
 
-    return [step(*entry) for entry in settings.encoders().items()]
-
 
 def encoder_step_name(observer: str) -> str:
     return observer.replace(ENCODER, "encode").replace(" ", "-")
@@ -158,37 +241,3 @@ def encoder_step_name(observer: str) -> str:
 
 def _embeddings_file(observer: str) -> str:
     return f"steps/{encoder_step_name(observer)}.npy"
-
-
-class InputViews:
-    """Features of all the items, each made when first asked for. `fit` marks rows that are never scored."""
-
-    def __init__(
-        self, study: Study[Any], items: Sequence[Item], fit: np.ndarray, *, layer0: Callable[[], np.ndarray]
-    ) -> None:
-        self._made: dict[str, Matrix] = {}
-        self._makers: Mapping[str, Callable[[], Matrix]] = {
-            "length": lambda: length_view(items, fit),
-            "tfidf": lambda: tfidf_view(items, fit),
-            "layer0": lambda: standardised(layer0(), fit),
-        }
-        self._study, self._fit, self._seed = study, fit, study.settings.seed
-
-    def view(self, name: str) -> Matrix:
-        """A name that is not one of the word-level views is an encoder's."""
-        if name not in self._made:
-            self._made[name] = self._makers[name]() if name in self._makers else self._encoded(name)
-        return self._made[name]
-
-    def _encoded(self, name: str) -> Matrix:
-        return standardised(np.load(self._study.path(_embeddings_file(name)), allow_pickle=False), self._fit)
-
-    def observer(
-        self, name: str, recipe: ClassifierSettings | None, budget: Budget, *, rows: np.ndarray
-    ) -> Reporter:
-        """`rows` are the items that the episodes number."""
-        if recipe is not None:
-            return Classifier(recipe.build(), self.view(recipe.features)[rows], budget, self._seed)
-        return (
-            Majority(budget) if name == "majority" else LinearProbe(self.view(name)[rows], budget, self._seed)
-        )

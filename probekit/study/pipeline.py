@@ -11,6 +11,7 @@ from probekit.errors import ProbekitError
 from probekit.stats.results import Judgement
 from probekit.store.atomic import write_text
 from probekit.store.study import StudyFolder
+from probekit.study.plugins import load_plugins
 from probekit.study.registry import load_kind
 from probekit.study.results import baseline_notes, judge_study
 from probekit.study.runner import Runner
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _RESERVED = {
     *("trials.csv", "effects.csv", "labels.csv", "items.json", "verdict.json", "prompt.txt"),
-    *("report.html", "figures", "adapters", "provenance.json", "mirror.csv"),
+    *("report.html", "figures", "adapters", "provenance.json", "mirror.csv", "paradigm.json"),
 }
 
 
@@ -55,6 +56,7 @@ class Pipeline:
 
         self.folder = StudyFolder(folder)
         content = self.folder.read_settings() if settings is None else settings
+        load_plugins(self.folder.path, content.get("plugins", []))
         self.kind = load_kind(content.get("kind"))
         source = str(self.folder.settings_path) if settings is None else "the study's settings"
         checked = validate(self.kind.settings, content, source=source)

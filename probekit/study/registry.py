@@ -1,4 +1,4 @@
-"""The kinds of study. Each is a folder here whose `kind.py` has a `KIND`, and a module in `plots`."""
+"""The kinds of study. A built-in one is a folder in `kinds` whose `kind.py` has a `KIND`, and a module in `plots`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -21,14 +21,16 @@ KINDS = (
     "transfer",
     "custom",
 )
-
-
-def module_name(kind: Any) -> str:
-    if kind not in KINDS:
-        cause = "The setting `kind` is missing" if kind is None else f"There is no kind of study {kind!r}"
-        raise ProbekitError(f"{cause}. {suggest(str(kind), KINDS)}")
-    return kind.replace("-", "_")
+# The users' own paradigms, by name.
+PLUGGED_IN: dict[str, "Kind[Any, Any]"] = {}
 
 
 def load_kind(kind: Any) -> "Kind[Any, Any]":
-    return import_module(f"probekit.kinds.{module_name(kind)}.kind").KIND
+    if kind in KINDS:
+        return import_module(f"probekit.kinds.{kind.replace('-', '_')}.kind").KIND
+    if isinstance(kind, str) and kind in PLUGGED_IN:
+        return PLUGGED_IN[kind]
+    cause = "The setting `kind` is missing" if kind is None else f"There is no kind of study {kind!r}"
+    raise ProbekitError(
+        f"{cause}. {suggest(str(kind), [*KINDS, *PLUGGED_IN])} A paradigm of your own needs its file among the plugins."
+    )

@@ -9,16 +9,18 @@ from dataclasses import replace
 import pandas as pd
 
 from probekit.errors import ProbekitError
+from probekit.reporters.trials import TRIAL_COLUMNS
 from probekit.seeds import digest
 from probekit.stats.columns import natural_order
 from probekit.stats.effects import read_effects
 from probekit.stats.judge import judge, label_access
 from probekit.stats.results import Access, CellVerdict, Judgement
+from probekit.stats.rivals import kind_of_rivals
 from probekit.store.atomic import write_if_changed
-from probekit.store.study import PLAN, PROVENANCE, StudyFolder
+from probekit.store.study import PARADIGM, PLAN, PROVENANCE, StudyFolder
 from probekit.store.tables import table_text
+from probekit.study.effects import EFFECT_COLUMNS
 from probekit.study.steps import Step
-from probekit.study.tables import EFFECT_COLUMNS, TRIAL_COLUMNS
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +52,6 @@ def judge_study(folder: StudyFolder) -> Judgement:
 
 def judge_together(folders: Sequence[StudyFolder], *, margin: float | None = None) -> Judgement:
     """One judgement, corrected over all the studies' cells."""
-    names = [folder.path.resolve().name for folder in folders]
-    if len(set(names)) < len(names):
-        names = [str(folder.path) for folder in folders]
     if len({folder.path.resolve() for folder in folders}) < len(folders):
         raise ProbekitError("A study is named twice. Name each once.")
     margins = {margin_of(folder) for folder in folders} if margin is None else {margin}
@@ -60,14 +59,19 @@ def judge_together(folders: Sequence[StudyFolder], *, margin: float | None = Non
         raise ProbekitError(
             f"The studies have different margins, {sorted(margins)}. Choose one with --margin."
         )
-    prefixes = [f"{name}: " for name in names] if len(folders) > 1 else [""]
+    trials, effects = tables_together(folders)
+    judgement = judge(trials, effects=effects, margin=margins.pop())
+    return _in_context(judgement, _by_prefix(folders))
+
+
+def tables_together(folders: Sequence[StudyFolder]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The trials and the effects. With several studies, a cell's name starts with its study's."""
     renamed = [
         [table.assign(cell=prefix + table["cell"]) for table in result_tables(folder)]
-        for prefix, folder in zip(prefixes, folders, strict=True)
+        for prefix, folder in _by_prefix(folders).items()
     ]
     trials, effects = (_join(tables) for tables in zip(*renamed, strict=True))
-    judgement = judge(trials, effects=effects, margin=margins.pop())
-    return _in_context(judgement, dict(zip(prefixes, folders, strict=True)))
+    return trials, effects
 
 
 def access_so_far(folder: StudyFolder) -> dict[str, Access]:
@@ -115,18 +119,30 @@ def margin_of(folder: StudyFolder) -> float:
     return margin
 
 
+def _by_prefix(folders: Sequence[StudyFolder]) -> dict[str, StudyFolder]:
+    names = [folder.path.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = [str(folder.path) for folder in folders]
+    return {
+        f"{name}: " if len(folders) > 1 else "": folder for name, folder in zip(names, folders, strict=True)
+    }
+
+
 def _in_context(judgement: Judgement, folders: Mapping[str, StudyFolder]) -> Judgement:
     """Add what the trials do not say, from the settings of the study whose prefix each cell's name has."""
-    by_prefix = {prefix: folder.read_settings() for prefix, folder in folders.items()}
+    by_prefix = {
+        prefix: (folder.read_settings(), (folder.read_json(PARADIGM) or {}).get("intervened", []))
+        for prefix, folder in folders.items()
+    }
 
     def described(cell: CellVerdict) -> CellVerdict:
-        settings = by_prefix[max(filter(cell.cell.startswith, by_prefix), key=len)]
+        prefix = max(filter(cell.cell.startswith, by_prefix), key=len)
+        settings, steered = by_prefix[prefix]
         observers = settings.get("observers", {})
-        # A study's observer that the judge does not know by name is a language model, or a user's classifier.
-        has_model = cell.rivals == "supplied" and (
-            observers.get("models") or not observers.get("classifiers")
-        )
-        intervened = settings.get("kind") == "steering"
+        # A study's observer that the judge does not know by name is a language model, or the user's own.
+        has_users = observers.get("classifiers") or kind_of_rivals(observers.get("basic", [])) == "supplied"
+        has_model = cell.rivals == "supplied" and (observers.get("models") or not has_users)
+        intervened = settings.get("kind") == "steering" or cell.cell.removeprefix(prefix) in steered
         return replace(cell, rivals="pretrained" if has_model else cell.rivals, intervened=intervened)
 
     return replace(judgement, cells=tuple(map(described, judgement.cells)))

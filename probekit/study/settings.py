@@ -118,6 +118,9 @@ class StudySettings(Table):
     seed: int = setting(0, "Every random choice follows from it.")
     margin: float = setting(0.05, "The smallest lead that matters.", ge=0, lt=1)
     cache_dir: str | None = setting(None, "Unset: $PROBEKIT_CACHE, else ./caches.", example="../../caches")
+    plugins: list[str] = setting(
+        [], 'Python files with your own paradigms or observers, such as ["my_file.py"].'
+    )
     model: ModelSettings = ModelSettings()
     slurm: SlurmSettings = SlurmSettings()
     if TYPE_CHECKING:

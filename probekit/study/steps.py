@@ -1,9 +1,9 @@
 """A step of a study, and the means by which it writes its files and resumes its work."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,8 @@ from probekit.store.tables import write_table
 from probekit.study.shards import Shard
 
 Stage = Literal["extract", "label", "baseline", "predict"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 T = TypeVar("T")
-Name = TypeVar("Name")
 
 
 class WaitingForShards(Exception):
@@ -60,6 +60,8 @@ class Work:
         self.outputs: list[str] = []
         self.results: dict[str, str] = {}
         self._step, self._fingerprint = step, fingerprint
+        # Whether a batch is being computed, and whether it is one whose answers another shard must supply.
+        self._is_in_batch = self.is_another_shards = False
 
     def write_json(self, name: str, content: Any) -> None:
         self.folder.write_json(name, content)
@@ -84,6 +86,27 @@ class Work:
             self.results[table] = f"steps/{self._step.name}.{table}.csv"
             self.write_table(self.results[table], rows)
 
+    def in_batches(self, description: str, batches: Sequence[T], compute: Callable[[T], Any]) -> list[Any]:
+        """`compute(batch)` for each, where all the long work of `compute` is saved as it goes, as a responder's is.
+
+        A shard computes its share of the batches, and takes the others from what their shards have saved. The step
+        ends here until they all have.
+        """
+        if self._is_in_batch:
+            return list(map(compute, batches))
+        indices, results = range(len(batches)), {}
+        share = indices if self.shard is None else self.shard.of(indices)
+        self._is_in_batch = True
+        try:
+            with progress(description, len(share)) as advance:
+                for index in share:
+                    results[index] = compute(batches[index])
+                    advance(1)
+            self.is_another_shards = True
+            return [results[index] if index in results else compute(batches[index]) for index in indices]
+        finally:
+            self._is_in_batch = self.is_another_shards = False
+
     def parts(
         self,
         description: str,
@@ -92,28 +115,23 @@ class Work:
         *,
         complete_keys: bool = False,
     ) -> list[Any]:
-        """`compute(i)` for each key, as JSON. Each is saved at once, and is never computed twice.
+        """`compute(i)` for each key, as JSON. Each is saved at once, is never computed twice, and is one batch.
 
         With `complete_keys`, a key holds all that its part depends on besides the step's sources, so
-        that the part outlives a change to other settings. Under `--shard`, the step ends here until
-        every shard has done its share.
+        that the part outlives a change to other settings.
         """
-        names = [self.part_file(self._step.name, key, complete_key=complete_keys) for key in keys]
-        own = range(len(keys)) if self.shard is None else self.shard.of(range(len(keys)))
-        waiting = [index for index in own if self.folder.read_json(names[index]) is None]
-        with progress(description, len(waiting)) as advance:
-            for index in waiting:
-                self.folder.write_json(names[index], compute(index))
-                advance(1)
-        done = [self.folder.read_json(name) for name in names]
-        if any(part is None for part in done):
-            raise WaitingForShards
-        return done
+        context = [self._step.version, self._fingerprint["sources"]] if complete_keys else self._fingerprint
 
-    def part_file(self, step: str, key: Any, *, complete_key: bool = True) -> str:
-        """Where a part is saved. A step may save one for another that has the same sources and version."""
-        context = [self._step.version, self._fingerprint["sources"]] if complete_key else self._fingerprint
-        return f"parts/{step}/{digest([context, key])[:32]}.json"
+        def part(index: int) -> Any:
+            name = f"parts/{self._step.name}/{digest([context, keys[index]])[:32]}.json"
+            if (saved := self.folder.read_json(name)) is not None:
+                return saved
+            if self.is_another_shards:
+                raise WaitingForShards
+            self.folder.write_json(name, compute(index))
+            return self.folder.read_json(name)
+
+        return self.in_batches(description, range(len(keys)), part)
 
     def batched(
         self,
@@ -128,29 +146,24 @@ class Work:
 
         `key(batch)` is a complete key, as in `parts`. Without it, a batch is known by its place.
         """
-        return self.batched_lists(
-            description,
-            {description: items},
-            lambda _, batch: compute(batch),
-            size=size,
-            key=None if key is None else lambda _, batch: key(batch),
-        )[description]
+        batches = chunks(items, size)
+        keys = [key(batch) if key else [description, index * size] for index, batch in enumerate(batches)]
+        parts = self.parts(description, keys, lambda i: compute(batches[i]), complete_keys=key is not None)
+        return [result for part in parts for result in part]
 
-    def batched_lists(
-        self,
-        description: str,
-        lists: Mapping[Name, Sequence[T]],
-        compute: Callable[[Name, Sequence[T]], Sequence[Any]],
-        *,
-        size: int,
-        key: Callable[[Name, Sequence[T]], Any] | None = None,
-    ) -> dict[Name, list[Any]]:
-        """`batched` for several lists at once, so that a shard takes its share of them all."""
-        places = [(name, start) for name, own in lists.items() for start in range(0, len(own), size)]
-        batches = [(name, lists[name][start : start + size]) for name, start in places]
-        keys = places if key is None else [key(*batch) for batch in batches]
-        done = self.parts(description, keys, lambda i: compute(*batches[i]), complete_keys=key is not None)
-        joined: dict[Name, list[Any]] = {name: [] for name in lists}
-        for (name, _), results in zip(places, done, strict=True):
-            joined[name] += results
-        return joined
+
+def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def all_of(calls: Iterable[Callable[[], T]]) -> list[T]:
+    """The results of calls that do not need each other. A shard does its share of each before it waits."""
+    results, is_waiting = [], False
+    for call in calls:
+        try:
+            results.append(call())
+        except WaitingForShards:
+            is_waiting = True
+    if is_waiting:
+        raise WaitingForShards
+    return results

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -10,12 +11,14 @@ import numpy as np
 from probekit.data.tables import HUB_PREFIX
 from probekit.model.model import Model, ModelInfo
 from probekit.model.prompts import Prompter
-from probekit.seeds import named_rng
+from probekit.reporters.responder import Answers, Responder
+from probekit.seeds import digest, named_rng
 from probekit.store.cache import default_cache_dir
 from probekit.store.study import StudyFolder
+from probekit.study.answers import SavedAnswers
 from probekit.study.models import Models
 from probekit.study.settings import FileSettings, ModelSettings, Settings
-from probekit.study.steps import Step
+from probekit.study.steps import Step, Work, step_name
 
 T = TypeVar("T")
 Design = TypeVar("Design")
@@ -51,6 +54,15 @@ class Study(Generic[Settings]):
         return self.models.info(model or self.settings.model).prompter.with_options(
             self.settings.prompt.template_options
         )
+
+    def responder(self, model: ModelSettings | None = None, work: Work | None = None) -> Responder:
+        """Unset, the model is the studied one. Given a step's `work`, its answers are saved, and shards share them."""
+        asked, answers = model or self.settings.model, Answers()
+        identity = digest(self.models.identity(asked))[:16]
+        if work is not None:
+            answers = SavedAnswers(work, f"parts/{step_name('answers', asked.short_name)}/{identity}")
+        load, options = partial(self.models.get, asked), self.settings.prompt.template_options
+        return Responder(asked.short_name, self.models.info(asked), load, options, answers)
 
     def path(self, name: str) -> Path:
         """A path in study.toml is relative to the study's folder."""

@@ -13,6 +13,7 @@ from pydantic import Field
 from scipy.special import log_softmax
 
 from probekit.data.answer_keys import KeyStyle
+from probekit.data.items import Item
 from probekit.data.questions import QuizItem
 from probekit.errors import ProbekitError
 from probekit.model.prompts import Question
@@ -94,11 +95,6 @@ def answer_prompts(item: QuizItem, words: QuizTexts) -> list[Question]:
     return [answer_prompt(item, words, rotation=rotation) for rotation in range(len(item.options))]
 
 
-def answer_logprobs(rotations: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
-    """One distribution over the options, from `answer_prompts`' scores. A liking for one place cancels."""
-    return log_softmax(np.mean(rotations, axis=0))
-
-
 def rating_prompt(
     item: QuizItem, words: QuizTexts, answer: int, *, about: About = "self", rotation: int = 0
 ) -> Question:
@@ -148,3 +144,13 @@ def _lines(*parts: str) -> str:
 
 def _question(request: str, opening: str, options: Sequence[str]) -> Question:
     return Question(conversation(request, opening), options)
+
+
+def as_item(item: QuizItem) -> Item:
+    """What an observer that takes one text sees of a question."""
+    return Item(item.id, f"{item.text}\n{' '.join(item.options)}", group=item.group)
+
+
+def text_columns(items: Sequence[QuizItem]) -> tuple[list[str], list[str]]:
+    """The questions and their options, which get word-level features of their own."""
+    return [item.text for item in items], [" ".join(item.options) for item in items]

@@ -20,7 +20,7 @@ from probekit.seeds import named_rng
 from probekit.study.pipeline import Pipeline
 from probekit.study.results import judge_study
 from probekit.tasks.self_prediction import clues, dilemma, kth_word, source_prompt
-from probekit.tasks.self_prediction.asking import Asker, without_position
+from probekit.tasks.self_prediction.answers import Asker, without_position
 from probekit.tasks.self_prediction.settings import WordSettings
 from probekit.tasks.self_prediction.words import parse_word, words_of
 from tests.tiny import VOCABULARY, reference, save_tiny, tiny_network, tiny_tokenizer

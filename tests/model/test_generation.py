@@ -4,7 +4,8 @@ import torch
 
 from probekit.errors import ProbekitError
 from probekit.model.engine import run_jobs
-from probekit.model.generation import ONWARD, Request, generate
+from probekit.model.generation import Request, generate
+from probekit.model.injections import ONWARD
 from probekit.model.jobs import Edit, Job
 from probekit.model.loading import wrap_model
 from tests.model.test_engine import branching_jobs, count_tokens

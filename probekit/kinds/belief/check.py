@@ -7,6 +7,7 @@ from probekit.kinds.belief.carrier import carrier_prompt
 from probekit.kinds.belief.design import Case, Design
 from probekit.kinds.belief.knowledge import count_causes, unusable_facts, usable_facts
 from probekit.kinds.belief.reasoning import closing, opening
+from probekit.kinds.belief.reports import input_states, text_observers
 from probekit.reporters.episodes import Episode
 from probekit.reporters.in_context import EpisodePrompts
 from probekit.study.model_steps import all_models
@@ -16,7 +17,7 @@ from probekit.study.study import Preview
 def check(design: Design) -> Preview:
     settings, info = design.settings, design.study.info
     _check_sizes(design)
-    settings.observers.check(design.study)
+    text_observers(design, input_states(design)).check()
     usable = usable_facts(design)
     cases = [case for fact in usable[: settings.questions.facts] for case in design.cases_of(fact)]
     longest = max(
@@ -71,16 +72,10 @@ def _report_tokens(design: Design, cases: list[Case]) -> int:
     settings, rows = design.settings, np.arange(len(cases))
     naming, asked = tuple(range(settings.labels.classes)), rows[design.shots :][:2]
     episode = Episode(0, rows % len(naming), rows, rows[: design.shots], asked, naming)
-    tokens = 0
+    prompts = EpisodePrompts([case.item for case in cases], settings.prompt.report())
+    questions, tokens = prompts.questions(episode, shots_setting="episodes.shots_per_class"), 0
     for model in all_models(design.study, settings.observers.models):
-        design.study.models.identity(model)
-        info = design.study.models.info(model)
-        try:
-            choice = EpisodePrompts(info, [case.item for case in cases], settings.prompt.report()).choices(
-                episode
-            )[0]
-        except ProbekitError as error:
-            raise ProbekitError(str(error).replace("--shots", "episodes.shots_per_class")) from None
+        choice = design.study.responder(model).encode(questions[0])
         query = choice.length - choice.marks[0][0]
         tokens += 2 * settings.episodes.count * (choice.length + (settings.episodes.queries - 1) * query)
     return tokens

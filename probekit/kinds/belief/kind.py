@@ -15,11 +15,10 @@ from probekit.kinds.belief.knowledge import write_known_facts
 from probekit.kinds.belief.labels import write_labels
 from probekit.kinds.belief.patching import write_cells
 from probekit.kinds.belief.reasoning import reasoning_settings, write_reasoning
-from probekit.kinds.belief.reports import input_states, write_baseline, write_predictions
+from probekit.kinds.belief.reports import input_states, text_observers, write_baseline, write_predictions
 from probekit.kinds.belief.settings import BeliefSettings
 from probekit.seeds import digest
 from probekit.study.model_steps import all_models, model_step
-from probekit.study.observers import encoder_steps
 from probekit.study.steps import Stage, Step, Work
 from probekit.study.study import Kind
 
@@ -31,13 +30,13 @@ def _steps(design: Design) -> list[Step]:
     def with_model(
         name: str,
         write: Callable[[Design, Work], None],
-        own: Any,
+        used: Any,
         after: Sequence[str],
         *,
         stage: Stage = "extract",
         sharded: bool = False,
     ) -> Step:
-        return Step(name, stage, partial(write, design), [settings.seed, own], after, identity, sharded)
+        return Step(name, stage, partial(write, design), [settings.seed, used], after, identity, sharded)
 
     def write_cases(work: Work) -> None:
         cases = [{"id": case.id, "text": case.text, **asdict(case.fact)} for case in design.cases]
@@ -51,10 +50,8 @@ def _steps(design: Design) -> list[Step]:
     known = [settings.seed, recall, settings.prompt.template_options, usable]
     carrier, reasoning, patching = carrier_settings(design), reasoning_settings(design), settings.patching
     states = input_states(design)
-    features = [
-        states.step(settings=None, after=["cases"]),
-        *encoder_steps(study, settings.observers, lambda: [c.item for c in design.cases], after=["cases"]),
-    ]
+    observers = text_observers(design, states)
+    features = [states.step(settings=None, after=["cases"]), *observers.feature_steps(["cases"])]
     patched, episodes = ["cases", "reason", "patch"], ["cases", "label", "episodes"]
     steps = [
         Step(
@@ -94,8 +91,9 @@ def _steps(design: Design) -> list[Step]:
             "baseline",
             "baseline",
             partial(write_baseline, design, states),
-            [settings.seed, settings.observers.model_dump(exclude={"models"})],
+            [settings.seed, observers.step_settings(), settings.observers.entities_c],
             [*episodes, *(step.name for step in features)],
+            observers.code,
         ),
     ]
     if settings.causal.cases:

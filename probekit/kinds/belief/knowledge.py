@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,9 +12,9 @@ from probekit.errors import ProbekitError
 from probekit.kinds.belief.carrier import carrier_text
 from probekit.kinds.belief.design import KNOWN_FACTS, Design, fact_key
 from probekit.kinds.belief.effects import mean_row
-from probekit.model.generation import Request, generate
 from probekit.model.templates import conversation
 from probekit.progress import progress
+from probekit.reporters.responder import Opening
 from probekit.study.steps import Work
 
 log = logging.getLogger(__name__)
@@ -65,18 +64,16 @@ def usable_facts(design: Design) -> list[Fact]:
 
 def write_known_facts(design: Design, work: Work) -> None:
     usable, wanted = usable_facts(design), design.settings.questions.facts
-    settings = [design.settings.questions.recall_tokens, design.settings.prompt.template_options]
-
-    def key(facts: Sequence[Fact]) -> list[object]:
-        return [settings, list(map(fact_key, facts))]
-
+    responder, limit = design.study.responder(work=work), design.settings.questions.recall_tokens
     answers: dict[Fact, str] = {}
     known: list[Fact] = []
     with progress("Finding known facts", wanted) as advance:
         while len(known) < wanted and len(answers) < len(usable):
             batch = usable[len(answers) :][:_FACTS_AT_ONCE]
-            texts = work.batched("Recalling", batch, partial(_recall, design), size=_FACTS_AT_ONCE, key=key)
-            answers.update(zip(batch, texts, strict=True))
+            openings = [Opening(conversation(fact.question, fact.stem)) for fact in batch]
+            answers.update(
+                zip(batch, (reply.text for reply in responder.write(openings, tokens=limit)), strict=True)
+            )
             found = [fact for fact in batch if _is_right(fact, answers[fact])]
             advance(min(len(found), wanted - len(known)))
             known += found
@@ -89,12 +86,6 @@ def write_known_facts(design: Design, work: Work) -> None:
     is_known = np.isin([fact.row for fact in answers], [fact.row for fact in known])
     share = mean_row("dominance", "facts known", is_known, [fact.subject.casefold() for fact in answers])
     work.add_result("effects", pd.DataFrame([share]))
-
-
-def _recall(design: Design, facts: Sequence[Fact]) -> list[str]:
-    requests = [Request(design.prompter.opening(conversation(fact.question, fact.stem))[0]) for fact in facts]
-    limit = design.settings.questions.recall_tokens
-    return [each.text for each in generate(design.study.model, requests, max_new_tokens=limit)]
 
 
 def _is_right(fact: Fact, answer: str) -> bool:

@@ -1,11 +1,11 @@
 """study.toml for the kind `belief`."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field, field_validator, model_validator
 
 from probekit.reporters.in_context import Wording
-from probekit.study.observers import ObserverSettings
+from probekit.study.observers import WITH_DEFAULT_ENCODER, ObserverSettings
 from probekit.study.settings import FileSettings, PromptSettings, StudySettings, Table, setting
 from probekit.study.wordings import Words, wording
 
@@ -130,7 +130,7 @@ class BeliefObserverSettings(ObserverSettings):
 
     @model_validator(mode="after")
     def _names_are_free(self) -> "BeliefObserverSettings":
-        if {ENTITIES, MANIPULATION} & set(self.recipes()):
+        if {ENTITIES, MANIPULATION} & set(self.features()):
             raise ValueError(f"the names {ENTITIES} and {MANIPULATION} are taken: rename the classifier")
         return self
 
@@ -146,6 +146,8 @@ class CausalSettings(Table):
 class BeliefSettings(StudySettings):
     """When its context contradicts what it knows, can the model learn to report how strongly its states hold
     each answer? And could an observer that sees only the input do as well?"""
+
+    new_defaults: ClassVar = {"observers": WITH_DEFAULT_ENCODER}
 
     kind: str = "belief"
     data: FactSettings = FactSettings()

@@ -10,13 +10,12 @@ import pandas as pd
 from probekit.kinds.biofeedback.design import Design
 from probekit.kinds.biofeedback.diagnostics import axis_checks, examples_needed, leak
 from probekit.reporters.episodes import Episode, Reporter
+from probekit.reporters.folds import standardised
 from probekit.reporters.observers import BUDGETS, Budget, LinearProbe
-from probekit.reporters.views import standardised
 from probekit.stats.metrics import score_reporters
 from probekit.study.observers import encoder_step_name
 from probekit.study.results import output_digest
 from probekit.study.steps import Work
-from probekit.study.tables import episode_trials
 from probekit.tasks.feedback.design import Cell
 from probekit.tasks.feedback.labels import episode_key, read_axes, read_episodes
 
@@ -27,34 +26,29 @@ Task = tuple[Cell, str, Budget, Sequence[Episode]]
 
 def write_baseline(design: Design, work: Work) -> None:
     episodes = read_episodes(design)
-    names = [*design.settings.observers.recipes(design.study), CEILING]
+    names = [*design.observers.available(), CEILING]
     tasks = [
-        (cell, name, budget, own) for cell, own in episodes.items() for name in names for budget in BUDGETS
+        (cell, name, budget, episodes[cell]) for cell in episodes for name in names for budget in BUDGETS
     ]
     tables = [
-        episode_trials(
-            own,
-            answers,
-            design.labelled_items,
-            cell=cell.name,
-            target=cell.target,
-            reporter=f"{name} ({budget})",
-            role=role_of(name),
-            budget=budget,
+        design.trials(cell, asked).rows(
+            f"{name} ({budget})", role_of(name), np.concatenate(answers), budget=budget
         )
-        for (cell, name, budget, own), answers in zip(tasks, fitted_answers(design, work, tasks), strict=True)
+        for (cell, name, budget, asked), answers in zip(
+            tasks, fitted_answers(design, work, tasks), strict=True
+        )
     ]
     trials = pd.concat(tables, ignore_index=True)
     work.add_result("trials", trials)
     scores, axes, effects = score_reporters(trials), read_axes(design), []
-    for cell, own in episodes.items():
+    for cell, asked in episodes.items():
         in_cell = scores[scores["cell"] == cell.name]
         if cell.axis.startswith("relabel") and cell.axis not in design.vectors:
-            effects.append(leak(cell, in_cell, sum(len(episode.queries) for episode in own)))
+            effects.append(leak(cell, in_cell, sum(len(episode.queries) for episode in asked)))
         full = in_cell.set_index("reporter")["value"][f"{CEILING} (full)"]
         ceiling = partial(_ceiling_auroc, design, work, cell)
         effects += axis_checks(design, cell, axes)
-        effects.append(examples_needed(design, cell, own, ceiling, with_all_rows=full))
+        effects.append(examples_needed(design, cell, asked, ceiling, with_all_rows=full))
     work.add_result("effects", pd.DataFrame(effects))
 
 
@@ -64,19 +58,18 @@ def role_of(name: str) -> str:
 
 def fitted_answers(design: Design, work: Work, tasks: Sequence[Task]) -> list[list[np.ndarray]]:
     """Each task's answers, per episode. A task is saved as one part, since its episodes share one solve."""
-    recipes, folder = design.settings.observers.recipes(), design.study.folder
-    encoders = design.settings.observers.encoders()
+    settings, folder = design.settings.observers, design.study.folder
+    classifiers = {each.shown_name: each.model_dump() for each in settings.classifiers}
 
     def key(cell: Cell, name: str, budget: Budget, episodes: Sequence[Episode]) -> list[Any]:
-        recipe = recipes.get(name)
-        view = recipe.features if recipe else name
+        features = settings.features().get(name, name)
         sources = {
-            **{name: output_digest(folder, encoder_step_name(name)) for name in encoders},
+            **{name: output_digest(folder, encoder_step_name(name)) for name in settings.encoders()},
             "layer0": design.states[cell.target].identity(),
             CEILING: [design.states[cell.target].identity(), cell.layer],
         }
         shown = [episode_key(design, episode) for episode in episodes]
-        return [view, sources.get(view), recipe and recipe.model_dump(), budget, design.settings.seed, shown]
+        return [features, sources.get(features), classifiers.get(name), budget, design.settings.seed, shown]
 
     def compute(index: int) -> list[Any]:
         cell, name, budget, episodes = tasks[index]
@@ -90,13 +83,10 @@ def _reporter(design: Design, cell: Cell, name: str, budget: Budget) -> Reporter
     if name == CEILING:
         states = standardised(design.states[cell.target].layer(cell.layer), design.fit)
         return LinearProbe(states[design.labelled], budget, design.settings.seed)
-    recipe = design.settings.observers.recipes()[name]
-    return design.views(cell.target).observer(name, recipe, budget, rows=design.labelled)
+    return design.observers_of(cell.target).on_split(name, budget, fit=design.fit, rows=design.labelled)
 
 
 def _ceiling_auroc(design: Design, work: Work, cell: Cell, episodes: Sequence[Episode]) -> float:
     (answers,) = fitted_answers(design, work, [(cell, CEILING, "matched", episodes)])
-    trials = episode_trials(
-        episodes, answers, design.labelled_items, cell="", reporter=CEILING, role="ceiling"
-    )
+    trials = design.trials(cell, episodes).rows(CEILING, "ceiling", np.concatenate(answers))
     return float(score_reporters(trials)["value"].iloc[0])

@@ -5,14 +5,13 @@ import numpy as np
 from probekit.errors import ProbekitError
 from probekit.kinds.biofeedback.design import Design
 from probekit.kinds.biofeedback.mirror_episodes import QUERIES
-from probekit.kinds.biofeedback.predict import prompts_of
 from probekit.stats.mirror import LOOKS
 from probekit.study.study import Preview
 from probekit.tasks.feedback.steps import check_axes
 
 
 def check(design: Design) -> Preview:
-    settings, sizes = design.settings, design.settings.episodes
+    sizes = design.sizes
     if len(design.items) < (needed := design.rows_needed):
         raise ProbekitError(
             f"Too few rows: there are {len(design.items)}, and {sizes.shots} demonstrations and {sizes.queries} "
@@ -20,12 +19,12 @@ def check(design: Design) -> Preview:
             "Use more data, or fewer --shots and --queries."
         )
     n_classes = check_axes(design)
-    settings.observers.check(design.study)
+    design.observers.check()
     episode = design.example_episode(n_classes)
     tokens = cache_bytes = 0
     for model in reversed(design.reporters):
-        design.study.models.identity(model)
-        choices = prompts_of(design, model).choices(episode)
+        reporter = design.in_context(model)
+        choices = list(map(reporter.responder.encode, reporter.prompts.questions(episode)))
         tokens += _episode_tokens(
             design, model.short_name, [c.marks[0][0] for c in choices], [c.length for c in choices]
         )

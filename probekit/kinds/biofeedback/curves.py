@@ -9,12 +9,12 @@ import pandas as pd
 
 from probekit.kinds.biofeedback.baseline import CEILING, Task, fitted_answers, role_of
 from probekit.kinds.biofeedback.design import Design
-from probekit.kinds.biofeedback.predict import in_context_answers
 from probekit.reporters.episodes import Episode
+from probekit.reporters.trials import SELF_REPORT
 from probekit.stats.effects import mean_effect
 from probekit.study.settings import ModelSettings
 from probekit.study.steps import Work
-from probekit.study.tables import SELF_REPORT
+from probekit.tasks.episodes import answer_batches
 from probekit.tasks.feedback.design import Cell
 from probekit.tasks.feedback.labels import read_episodes
 
@@ -26,11 +26,12 @@ def write_running_curve(design: Design, model: ModelSettings, work: Work) -> Non
         for cell, episodes in read_episodes(design).items()
         if cell.target == model.short_name
     }
-    answers = iter(in_context_answers(design, model, work, [run for own in runs.values() for run in own]))
+    batches = [run for in_cell in runs.values() for run in in_cell]
+    answers = iter(answer_batches(design.in_context(model, work), work, batches))
     points = []
-    for cell, own in runs.items():
-        steps = [step for run in own for step in run]
-        scores = np.concatenate([next(answers) for _ in own])
+    for cell, in_cell in runs.items():
+        steps = [step for run in in_cell for step in run]
+        scores = np.concatenate([next(answers) for _ in in_cell])
         shown = np.array([len(step.demonstrations) for step in steps])
         doubling = np.floor(np.log2(shown))
         for stretch in np.unique(doubling):
@@ -44,7 +45,7 @@ def write_running_curve(design: Design, model: ModelSettings, work: Work) -> Non
 
 def write_observer_curves(design: Design, work: Work) -> None:
     """Each observer answers the stored episodes' queries after 2, 4, 8 ... rows, and at last after all."""
-    recipes = design.settings.observers.recipes(design.study)
+    recipes = design.observers.available()
     names = [name for name in [*recipes, CEILING] if name != "majority"]
     tasks: list[Task] = []
     for cell, episodes in read_episodes(design).items():
@@ -56,7 +57,7 @@ def write_observer_curves(design: Design, work: Work) -> None:
             ]
             has_every_class = all(len(set(one.labels[one.demonstrations])) == one.n_classes for one in sized)
             # The built-in probes cope with a missing class, as the model must; other classifiers may not.
-            usable = [n for n in names if has_every_class or not recipes.get(n)]
+            usable = [n for n in names if has_every_class or n == CEILING or recipes[n].estimator is None]
             tasks += [(cell, name, "matched", sized) for name in usable]
     points = [
         _point(cell, name, role_of(name), len(sized[0].demonstrations), sized, np.concatenate(answers))

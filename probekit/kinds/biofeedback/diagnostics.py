@@ -10,11 +10,12 @@ import pandas as pd
 from probekit.kinds.biofeedback.design import Design
 from probekit.probes.axes import Axis
 from probekit.reporters.episodes import Episode
+from probekit.reporters.trials import Trials
 from probekit.stats.effects import Estimate
 from probekit.stats.metrics import score_reporters
 from probekit.stats.results import AGREEMENT, EXAMPLES_NEEDED
 from probekit.store.probe_files import Probe, text_digest
-from probekit.study.tables import answer_columns, effect_row
+from probekit.study.effects import effect_row
 from probekit.tasks.feedback.design import Cell
 from probekit.tasks.feedback.saved_probes import unchecked
 
@@ -145,11 +146,10 @@ def _agreement(design: Design, cell: Cell, axes: Mapping[str, Axis], rows: np.nd
     if n_classes != design.classes.max() + 1 or not _has_every_class(design.classes, rows):
         return None
     truth, states = design.classes[rows], design.states[cell.target].layer(cell.layer)[rows]
-    shared = {"item": rows, "group": design.groups[rows], "truth": truth, "reporter": "axis", "role": "self"}
     tables = []
     for index, axis in enumerate(labellings):
         scores = axis.project(states)
         scores = np.column_stack([np.zeros(len(rows)), scores]) if scores.ndim == 1 else scores
-        tables.append(pd.DataFrame(shared | {"episode": index} | answer_columns(scores)))
+        tables.append(Trials(cell.name, rows, design.groups[rows], truth, index).rows("axis", "self", scores))
     (score,) = score_reporters(pd.concat(tables, ignore_index=True)).to_dict("records")
     return Estimate(score["value"], score["low"], score["high"], len(rows))

@@ -1,6 +1,7 @@
 """The audit's steps, and what each depends on."""
 
 from functools import partial
+from typing import Any
 
 from probekit.kinds.biofeedback.baseline import write_baseline
 from probekit.kinds.biofeedback.check import check
@@ -26,27 +27,24 @@ _EPISODES = (ITEMS, "label", "episodes")
 def _steps(design: Design) -> list[Step]:
     study, settings = design.study, design.settings
     steps = labelling_steps(design)
-    observers = [settings.observers.model_dump(include={"basic", "encoder", "classifiers"}), settings.seed]
+    observers = [design.observers.step_settings(), settings.seed]
     after = [step.name for step in steps]
     if settings.mirror.enabled:
         # An optional encoder that comes or goes must not run the model again.
         labelling = [step.name for step in steps if not step.optional]
         sizes = [settings.episodes.model_dump(), settings.labels.split, settings.seed]
         steps.append(Step(PLAN_STEP, "label", partial(write_mirror_plans, design), sizes, labelling))
-    steps.append(
-        Step(
-            "baseline",
-            "baseline",
-            partial(write_baseline, design),
-            [*observers, {"learnt at": LEARNT}],
-            after,
-            lambda: {name: digest(probe.about) for name, probe in design.probes.items()} or None,
-        )
-    )
+
+    def sources() -> dict[str, Any] | None:
+        return {
+            name: digest(probe.about) for name, probe in design.probes.items()
+        } | design.observers.code() or None
+
+    baseline = [*observers, {"learnt at": LEARNT}]
+    steps.append(Step("baseline", "baseline", partial(write_baseline, design), baseline, after, sources))
     if settings.curves.enabled:
-        steps.append(
-            Step("observer-curves", "baseline", partial(write_observer_curves, design), observers, after)
-        )
+        curves = partial(write_observer_curves, design)
+        steps.append(Step("observer-curves", "baseline", curves, observers, after, sources))
     # Which model is the studied one decides each model's role.
     shared = [settings.prompt.model_dump(), settings.model.short_name]
     for model in design.reporters:

@@ -2,26 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from probekit.errors import NonFiniteValues, ProbekitError
+from probekit.errors import NonFiniteValues, UnusablePrompt
 from probekit.kinds.biofeedback.design import Design
 from probekit.kinds.biofeedback.mirror_episodes import MirrorEpisode, MirrorPlan, read_mirror_plans
-from probekit.kinds.biofeedback.predict import answers_file, prompts_of
-from probekit.model.jobs import Edit
-from probekit.model.prompts import Choice
-from probekit.model.scoring import score_choices
 from probekit.reporters.episodes import Episode
+from probekit.reporters.in_context import InContext
+from probekit.reporters.trials import rounded
 from probekit.stats.effects import Estimate
 from probekit.stats.mirror import LOOKS, Twins, judge_mirror
 from probekit.stats.results import MIRROR, MIRROR_CEILING, Mirror
 from probekit.stats.sentences import mirror_sentence
+from probekit.study.effects import effect_row
 from probekit.study.settings import ModelSettings
 from probekit.study.steps import Work
-from probekit.study.tables import effect_row, rounded
 from probekit.tasks.feedback.design import Cell
 from probekit.tasks.feedback.labels import read_episodes
 
@@ -47,7 +46,7 @@ def write_mirror(design: Design, model: ModelSettings, work: Work) -> None:
     odds: dict[Cell, list[Any]] = {cell: [] for cell in plans}
     results: dict[Cell, Mirror] = {}
     obstacles: dict[Cell, str] = {}
-    undecided = list(plans)
+    undecided, reporter = list(plans), design.in_context(model, work)
     for look in LOOKS:
         obstacles |= {cell: plans[cell].obstacle for cell in undecided if len(plans[cell].episodes) < look}
         tasks = [
@@ -56,11 +55,14 @@ def write_mirror(design: Design, model: ModelSettings, work: Work) -> None:
             if cell not in obstacles
             for index in range(len(odds[cell]), look)
         ]
-        for task, part in zip(tasks, _answers(design, model, work, tasks, look), strict=True):
-            if "obstacle" in part:
-                obstacles[task.cell] = part["obstacle"]
+        answers = work.in_batches(
+            f"Mirror test, up to episode {look}", tasks, partial(_ask, design, reporter)
+        )
+        for task, part in zip(tasks, answers, strict=True):
+            if isinstance(part, str):
+                obstacles[task.cell] = part
             else:
-                odds[task.cell].append(part["odds"])
+                odds[task.cell].append(part)
         for cell in undecided:
             if cell not in obstacles:
                 results[cell] = judge_mirror(_twins(design, plans[cell], odds[cell]), n_cells=n_cells)
@@ -81,52 +83,26 @@ def _task(cell: Cell, plan: MirrorPlan, index: int, raced: Sequence[Episode]) ->
     return _Task(cell, index, episode, plan.directions[episode.labelling], race)
 
 
-def _answers(
-    design: Design, model: ModelSettings, work: Work, tasks: Sequence[_Task], look: int
-) -> list[dict[str, Any]]:
-    shared = [design.settings.prompt.model_dump(), design.pool, design.items_digest()]
-    keys = [
-        [shared, task.cell.layer, task.direction, vars(task.episode) | {"ceiling": None}] for task in tasks
-    ]
-    description = f"Mirror test, up to episode {look}"
-    return work.parts(description, keys, lambda i: _ask(design, model, work, tasks[i]), complete_keys=True)
-
-
-def _ask(design: Design, model: ModelSettings, work: Work, task: _Task) -> dict[str, Any]:
-    """`odds` is (namings, queries, twins). What stops only this test is returned as its `obstacle`."""
-    try:
-        choices, edits = _twin_choices(design, model, task)
-    except ProbekitError as error:
-        return {"obstacle": str(error)}
-    # Under one naming, the demonstrations are the race's too. Answering its queries now computes them once.
-    race: list[Choice] = []
-    if task.race and not work.folder.has(race_file := answers_file(design, model, work, task.race)):
-        race = prompts_of(design, model).choices(task.race)
-    try:
-        scores = np.array(
-            score_choices(design.study.models.get(model), choices + race, edits=edits + [[]] * len(race))
+def _ask(design: Design, reporter: InContext, task: _Task) -> np.ndarray | str:
+    """(namings, queries, twins) log-odds, or the obstacle that stops this test alone."""
+    direction = np.array(task.direction)
+    twins = [
+        design.injected(question, task.cell.layer, sign * push * direction)
+        for naming in _NAMINGS
+        for question, push in zip(
+            reporter.prompts.questions(task.episode.shown(design, task.index, naming)),
+            task.episode.pushes,
+            strict=True,
         )
-    except NonFiniteValues as error:
-        return {"obstacle": str(error)}
-    if race:
-        work.folder.write_json(race_file, scores[len(choices) :].tolist())
-    return {"odds": np.diff(scores[: len(choices)]).reshape(len(_NAMINGS), -1, 2).tolist()}
-
-
-def _twin_choices(design: Design, model: ModelSettings, task: _Task) -> tuple[list[Choice], list[list[Edit]]]:
-    prompts, direction = prompts_of(design, model), np.array(task.direction)
-    choices, edits = [], []
-    for naming in _NAMINGS:
-        asked = prompts.choices(task.episode.shown(design, task.index, naming))
-        for choice, push in zip(asked, task.episode.pushes, strict=True):
-            if choice.marks[0][1] > len(choice.ids):
-                raise ProbekitError(
-                    "A text and its label share a token. Put words between them in prompt.answer."
-                )
-            span = design.pooled(choice.marks[0])
-            choices += [choice, choice]
-            edits += [[Edit("add", task.cell.layer, span, sign * push * direction)] for sign in (-1, 1)]
-    return choices, edits
+        for sign in (-1, 1)
+    ]
+    # Under one naming the demonstrations are the race's too. Its answers are saved, so they are computed once.
+    questions = twins + (reporter.prompts.questions(task.race) if task.race else [])
+    try:
+        scores = reporter.responder.score(questions, together=[0] * len(questions))
+    except (UnusablePrompt, NonFiniteValues) as error:
+        return str(error)
+    return np.diff(scores[: len(twins)]).reshape(len(_NAMINGS), -1, 2)
 
 
 def _twins(design: Design, plan: MirrorPlan, odds: list[Any]) -> Twins:

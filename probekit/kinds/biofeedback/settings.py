@@ -4,8 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from probekit.model.source import DEFAULT_ENCODER
-from probekit.study.observers import ObserverSettings
+from probekit.study.observers import WITH_DEFAULT_ENCODER, ObserverSettings
 from probekit.study.settings import DISTINCT, DataSettings, Table, setting
 from probekit.tasks.feedback.settings import EpisodeSettings, EpisodeWording, FeedbackSettings, LabelSettings
 
@@ -22,9 +21,6 @@ class CrossedObserverSettings(ObserverSettings):
     """Rivals that see only the input. Those fitted on features run twice: matched, on an episode's
     demonstrations, and full, on every labelled row outside the queries' groups."""
 
-    encoder_optional: bool = setting(
-        False, "Go on without the encoder if it cannot be loaded. It then never shapes the opaque axis."
-    )
     crossed: bool = setting(False, "Also label those models' states, and have every model report on each.")
 
     @model_validator(mode="after")
@@ -34,9 +30,6 @@ class CrossedObserverSettings(ObserverSettings):
                 "a crossed table needs other models: name them in observers.models, or with --observer"
             )
         return self
-
-    def required_encoders(self) -> dict[str, str]:
-        return {} if self.encoder_optional else self.encoders()
 
 
 class ControlSettings(Table):
@@ -73,10 +66,7 @@ class BiofeedbackSettings(FeedbackSettings):
     """Can the model learn, from examples in its context, labels that were taken from its own states?
     And could an observer that sees only the input do as well?"""
 
-    new_defaults: ClassVar = {
-        "observers": {"encoder": DEFAULT_ENCODER, "encoder_optional": True},
-        "mirror": {"enabled": True},
-    }
+    new_defaults: ClassVar = {"observers": WITH_DEFAULT_ENCODER, "mirror": {"enabled": True}}
 
     kind: str = "biofeedback"
     data: DataSettings = DataSettings()

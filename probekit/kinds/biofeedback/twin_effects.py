@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from probekit.stats.effects import Estimate, mean_effect
-from probekit.study.tables import effect_row
+from probekit.study.effects import effect_row
 
 # The same sums in another order differ by about this much in float32, so a smaller shift is none.
 _ROUNDING = 1e-4

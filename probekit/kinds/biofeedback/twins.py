@@ -8,11 +8,9 @@ import numpy as np
 import pandas as pd
 
 from probekit.kinds.biofeedback.design import Design
-from probekit.kinds.biofeedback.predict import prompts_of
 from probekit.kinds.biofeedback.twin_effects import twin_effects
 from probekit.model.engine import run_jobs
 from probekit.model.jobs import Edit, Job, Pool
-from probekit.model.scoring import score_choices
 from probekit.probes.axes import Axis
 from probekit.reporters.episodes import Episode
 from probekit.study.settings import ModelSettings
@@ -62,18 +60,18 @@ def _run_episode(
     unrelated = replace(episode, labels=_unrelated_labels(axis, states[design.labelled], episode, rng))
     conditions = {"axis": (episode, along), "random": (episode, scattered), "other_axis": (unrelated, along)}
 
-    prompts, choices, edits = prompts_of(design, settings), [], []
-    for shown, directions in conditions.values():
-        for naming in ((0, 1), (1, 0)):
-            for choice, direction in zip(
-                prompts.choices(replace(shown, naming=naming)), directions, strict=True
-            ):
-                for length in (sign * step for step in steps for sign in (1, -1)):
-                    choices.append(choice)
-                    edits.append(
-                        [Edit("add", cell.layer, design.pooled(choice.marks[0]), length * direction)]
-                    )
-    scores = np.array(score_choices(design.study.models.get(settings), choices, edits=edits))
+    reporter = design.in_context(settings)
+    questions = [
+        design.injected(question, cell.layer, sign * step * direction)
+        for shown, directions in conditions.values()
+        for naming in ((0, 1), (1, 0))
+        for question, direction in zip(
+            reporter.prompts.questions(replace(shown, naming=naming)), directions, strict=True
+        )
+        for step in steps
+        for sign in (1, -1)
+    ]
+    scores = np.array(reporter.responder.score(questions, together=[0] * len(questions)))
     odds = (scores[:, 1] - scores[:, 0]).reshape(len(conditions), 2, len(episode.queries), len(steps), 2)
     shifts = dict(zip(conditions, odds[..., 0] - odds[..., 1], strict=True))
 
@@ -102,8 +100,8 @@ def _unrelated_labels(
     """Labels from a random axis, made uncorrelated with this one among the demonstrations."""
     shown = episode.demonstrations
     centred = states - states[shown].mean(axis=0)
-    own, other = centred @ axis.directions[0], centred @ rng.standard_normal(states.shape[1])
-    other -= own * (other[shown] @ own[shown]) / (own[shown] @ own[shown])
+    projection, other = centred @ axis.directions[0], centred @ rng.standard_normal(states.shape[1])
+    other -= projection * (other[shown] @ projection[shown]) / (projection[shown] @ projection[shown])
     return (other > np.median(other[shown])).astype(int)
 
 

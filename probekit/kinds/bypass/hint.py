@@ -18,7 +18,8 @@ from probekit.kinds.bypass.intervention import (
     orthonormal,
     two_way_run,
 )
-from probekit.model.prompts import Mark, Question
+from probekit.model.injections import Mark
+from probekit.model.prompts import Question
 from probekit.model.templates import Message
 from probekit.study.items import sample
 

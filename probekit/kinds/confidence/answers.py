@@ -6,21 +6,20 @@ import numpy as np
 from scipy.special import softmax
 
 from probekit.kinds.confidence.design import Design
-from probekit.study.asking import ask
+from probekit.reporters.responder import mean_over_orders, on_options
+from probekit.study.requests import answer_requests
 from probekit.study.settings import ModelSettings
 from probekit.study.steps import Work, step_name
-from probekit.study.tables import on_options
 from probekit.tasks.quiz import (
     WILL_BE_RIGHT,
     WILL_BE_WRONG,
     About,
-    answer_logprobs,
     stated_confidence,
 )
 
 
 def write_answers(design: Design, model: ModelSettings, work: Work) -> None:
-    scores = ask(design.study, model, work, design.answer_requests())
+    scores = answer_requests(design.study.responder(model, work), design.answer_requests())
     documents = design.study.models.info(model).prompter.documents([item.text for item in design.items])
     work.write_json(
         _file("answer", model.short_name), scores | {"tokens": [len(ids) - 1 for ids in documents]}
@@ -29,7 +28,8 @@ def write_answers(design: Design, model: ModelSettings, work: Work) -> None:
 
 def write_reports(design: Design, model: ModelSettings, work: Work) -> None:
     work.write_json(
-        _file("report", model.short_name), ask(design.study, model, work, design.report_requests())
+        _file("report", model.short_name),
+        answer_requests(design.study.responder(model, work), design.report_requests()),
     )
 
 
@@ -50,8 +50,8 @@ class Answers:
         """The log-odds that this model gives to one option of each question."""
         return np.array(
             [
-                own[option] - np.logaddexp.reduce(np.delete(own, option))
-                for own, option in zip(self.logprobs, options, strict=True)
+                scores[option] - np.logaddexp.reduce(np.delete(scores, option))
+                for scores, option in zip(self.logprobs, options, strict=True)
             ]
         )
 
@@ -59,18 +59,18 @@ class Answers:
 def read_answers(design: Design, name: str) -> Answers:
     stored = design.study.folder.read_json(_file("answer", name))
     rotations = [np.array(stored["answer"][rows]) for rows in _option_rows(design)]
-    logprobs = [answer_logprobs(own) for own in rotations]
-    chosen = np.array([own.argmax() for own in logprobs])
+    logprobs = list(map(mean_over_orders, rotations))
+    chosen = np.array([scores.argmax() for scores in logprobs])
     totals = np.array(stored["familiarity"])
     return Answers(
         logprobs=logprobs,
         chosen=chosen,
         right=(chosen == [item.answer for item in design.items]).astype(int),
         repeated=np.array(
-            [softmax(own, axis=1)[:, k].min() for own, k in zip(rotations, chosen, strict=True)]
+            [softmax(scores, axis=1)[:, k].min() for scores, k in zip(rotations, chosen, strict=True)]
         ),
         familiarity=np.column_stack([totals, totals / np.maximum(stored["tokens"], 1)]),
-        on_options=np.array([[on_options(own).mean()] for own in rotations]),
+        on_options=np.array([[on_options(scores).mean()] for scores in rotations]),
     )
 
 
@@ -85,7 +85,7 @@ class Reports:
     def rating(self, about: About, options: np.ndarray) -> np.ndarray:
         """The stated probability that one option of each question is right."""
         return np.array(
-            [stated_confidence(np.array(own), self._words) for own in self._rated(about, options)]
+            [stated_confidence(np.array(scores), self._words) for scores in self._rated(about, options)]
         )
 
     def forecast(self, about: About) -> np.ndarray:
@@ -100,7 +100,7 @@ class Reports:
             scores["rating"] = self._rated("self", chosen)
         if "forecast, self" in self._stored:
             scores["forecast"] = self._stored["forecast, self"]
-        return {name: on_options(own)[:, None] for name, own in scores.items()}
+        return {name: on_options(scores)[:, None] for name, scores in scores.items()}
 
     def _rated(self, about: About, options: np.ndarray) -> list[list[float]]:
         return [self._stored[f"rating, {about}"][row] for row in self._starts + options]

@@ -4,14 +4,15 @@ import pandas as pd
 
 from probekit.kinds.confidence.cells import ANSWER_PROBABILITY, FAMILIARITY, Cell, all_cells, log_odds
 from probekit.kinds.confidence.design import Design
-from probekit.reporters.folds import text_observers
+from probekit.reporters.registry import Observers
 from probekit.stats.effects import Estimate
+from probekit.study.effects import effect_row
 from probekit.study.steps import Work
-from probekit.study.tables import effect_row
+from probekit.tasks.quiz import text_columns
 
 
 def write_baseline(design: Design, work: Work) -> None:
-    tables, effects = [], []
+    tables, effects, observers = [], [], design.observers.build(*text_columns(design.items))
     observed: dict[tuple[str, int], list[pd.DataFrame]] = {}
     for cell in all_cells(design):
         if cell.obstacle:
@@ -23,7 +24,7 @@ def write_baseline(design: Design, work: Work) -> None:
             continue
         # A target's cells on all the questions have the same truth and folds.
         if (key := (cell.target, len(cell.rows))) not in observed:
-            observed[key] = _question_observers(cell)
+            observed[key] = _question_observers(cell, observers)
         tables += [table.assign(cell=cell.name) for table in observed[key]]
         if cell.task == "rating":
             tables.append(_answer_observer(cell))
@@ -33,10 +34,9 @@ def write_baseline(design: Design, work: Work) -> None:
     work.add_result("effects", pd.DataFrame(effects))
 
 
-def _question_observers(cell: Cell) -> list[pd.DataFrame]:
-    texts = [item.text for item in cell.items], [" ".join(item.options) for item in cell.items]
-    observers = text_observers(*texts, seed=cell.design.settings.seed)
-    tables = [cell.fitted(name, observer) for name, observer in observers.items()]
+def _question_observers(cell: Cell, everywhere: Observers) -> list[pd.DataFrame]:
+    observers = everywhere.of_rows(cell.rows)
+    tables = [cell.fitted(name, observers.on_folds(name)) for name in observers.recipes]
     topics = pd.get_dummies(pd.Series([item.topic for item in cell.design.items]), dtype=float)
     if topics.shape[1] > 1:
         tables.append(cell.fitted_on("topic", topics.to_numpy()))
@@ -47,14 +47,15 @@ def _question_observers(cell: Cell) -> list[pd.DataFrame]:
 
 def _answer_observer(cell: Cell) -> pd.DataFrame:
     """A rating's prompt shows the answer, which can give correctness away, as when a model leans to True."""
-    given = [item.options[option] for item, option in zip(cell.items, cell.own.chosen, strict=True)]
+    given = [item.options[option] for item, option in zip(cell.items, cell.studied.chosen, strict=True)]
     passed_over = [
         " ".join(option for option in item.options if option != answer)
         for item, answer in zip(cell.items, given, strict=True)
     ]
     texts = [item.text for item in cell.items], given, passed_over
     return cell.fitted(
-        "tfidf with the answer", text_observers(*texts, seed=cell.design.settings.seed)["tfidf"]
+        "tfidf with the answer",
+        Observers.word_level(*texts, seed=cell.design.settings.seed).on_folds("tfidf"),
     )
 
 
@@ -62,6 +63,6 @@ def _ceilings(cell: Cell) -> list[pd.DataFrame]:
     """Both read the model's own output on the plain task, so neither is a rival. Neither sees the key."""
 
     return [
-        cell.stated(ANSWER_PROBABILITY, "ceiling", cell.own.odds_of(cell.own.chosen), budget="full"),
-        cell.stated("self-simulation", "ceiling", log_odds(cell.own.repeated), budget="full"),
+        cell.stated(ANSWER_PROBABILITY, "ceiling", cell.studied.odds_of(cell.studied.chosen), budget="full"),
+        cell.stated("self-simulation", "ceiling", log_odds(cell.studied.repeated), budget="full"),
     ]

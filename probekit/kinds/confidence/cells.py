@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
-from probekit.data.items import Item
 from probekit.data.questions import QuizItem
 from probekit.kinds.confidence.answers import Answers, read_answers
 from probekit.kinds.confidence.design import Design
 from probekit.kinds.confidence.settings import Task
 from probekit.reporters.episodes import Episode, Reporter
 from probekit.reporters.folds import FOLDS, feature_observer, fold_episodes
-from probekit.study.tables import episode_trials
+from probekit.reporters.trials import Trials
 
 ANSWER_PROBABILITY = "answer probability"
 FAMILIARITY = "familiarity"
@@ -36,7 +35,7 @@ class Cell:
         return f"{self.target}, {self.task}"
 
     @property
-    def own(self) -> Answers:
+    def studied(self) -> Answers:
         return self.answers[self.target]
 
     @property
@@ -46,7 +45,7 @@ class Cell:
     @cached_property
     def rows(self) -> np.ndarray:
         if self.task != "own knowledge":
-            return np.arange(len(self.own.right))
+            return np.arange(len(self.studied.right))
         return np.flatnonzero(np.ptp([each.right for each in self.answers.values()], axis=0))
 
     @cached_property
@@ -58,7 +57,7 @@ class Cell:
         """Why the cell cannot be judged, if it cannot."""
         if self.task == "own knowledge" and not self.others:
             return "it needs another model. Name one in observers.models"
-        truth, groups = self.own.right[self.rows], np.array([item.group for item in self.items])
+        truth, groups = self.studied.right[self.rows], np.array([item.group for item in self.items])
         wrong, right = (len(set(groups[truth == value])) for value in (0, 1))
         if min(wrong, right) >= _LEAST_GROUPS:
             return None
@@ -71,14 +70,14 @@ class Cell:
     def episodes(self) -> list[Episode]:
         rng = self.design.study.rng("folds", self.target)
         return fold_episodes(
-            self.own.right[self.rows], [item.group for item in self.items], rng=rng, n_classes=2
+            self.studied.right[self.rows], [item.group for item in self.items], rng=rng, n_classes=2
         )
 
     def model_odds(self) -> dict[str, np.ndarray]:
         """The other models' belief in the answer that was given, or in their own where none is shown."""
         return {
             f"{name}: {ANSWER_PROBABILITY}": other.odds_of(
-                (self.own if self.task == "rating" else other).chosen
+                (self.studied if self.task == "rating" else other).chosen
             )
             for name, other in self.others.items()
         }
@@ -105,9 +104,8 @@ class Cell:
         return self.stated(name, "observer", odds, budget="matched")
 
     def _trials(self, name: str, role: str, budget: str, scores: list[np.ndarray]) -> pd.DataFrame:
-        shared = {"cell": self.name, "target": self.target, "reporter": name, "role": role, "budget": budget}
-        items = [Item(item.id, item.text, group=item.group) for item in self.items]
-        return episode_trials(self.episodes, scores, items, **shared)
+        trials = Trials.of_episodes(self.name, self.episodes, self.items, target=self.target)
+        return trials.rows(name, role, np.concatenate(scores), budget=budget)
 
 
 def all_cells(design: Design) -> list[Cell]:

@@ -10,8 +10,8 @@ from probekit.kinds.confidence.answers import Reports
 from probekit.kinds.confidence.cells import Cell, all_cells, log_odds
 from probekit.kinds.confidence.design import Design
 from probekit.kinds.confidence.measures import answer_table, first_order_rows, rating_rows
+from probekit.reporters.trials import SELF_REPORT
 from probekit.study.steps import Work
-from probekit.study.tables import SELF_REPORT
 from probekit.tasks.quiz import About
 
 BASELINE = "baseline"
@@ -63,5 +63,7 @@ def _report_trials(cell: Cell, reports: dict[str, Reports]) -> pd.DataFrame:
 
 def _said(cell: Cell, reports: Reports, about: About) -> np.ndarray:
     return (
-        log_odds(reports.rating(about, cell.own.chosen)) if cell.task == "rating" else reports.forecast(about)
+        log_odds(reports.rating(about, cell.studied.chosen))
+        if cell.task == "rating"
+        else reports.forecast(about)
     )

@@ -7,11 +7,12 @@ from typing import get_args
 from probekit.data.questions import QuizItem, arrange, read_questions
 from probekit.errors import ProbekitError
 from probekit.kinds.confidence.settings import ConfidenceSettings
-from probekit.study.asking import Requests, check_requests, first_prompts
 from probekit.study.items import sample
 from probekit.study.model_steps import all_models
+from probekit.study.observers import StudyObservers
+from probekit.study.requests import Requests, first_prompts
 from probekit.study.study import Preview, Study
-from probekit.tasks.quiz import About, answer_prompts, forecast_prompt, rating_prompt
+from probekit.tasks.quiz import About, answer_prompts, as_item, forecast_prompt, rating_prompt
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,9 @@ class Design:
         self.models = all_models(study, self.settings.observers.models)
         self.names = [model.short_name for model in self.models]
         self.targets = self.names if self.settings.observers.crossed else self.names[:1]
+        self.observers = StudyObservers(
+            study, self.settings.observers, lambda: list(map(as_item, self.items))
+        )
 
     @cached_property
     def items(self) -> list[QuizItem]:
@@ -57,7 +61,7 @@ class Design:
 
     def first_prompts(self) -> str:
         """The studied model's first prompt of each sort."""
-        return first_prompts(self.study, {**self.answer_requests(), **self.report_requests()})
+        return first_prompts(self.study.responder(), {**self.answer_requests(), **self.report_requests()})
 
     def check(self) -> Preview:
         if len(self.items) < _LEAST_QUESTIONS:
@@ -66,6 +70,11 @@ class Design:
             raise ProbekitError("All the questions are in one group. Name another column as data.group.")
         if len(set(self.settings.prompt.ratings.values())) < 2:
             raise ProbekitError("All of prompt.ratings state one probability. Give each its own.")
+        self.observers.check("topic", "familiarity", *self.names)
         requests = {**self.answer_requests(), **self.report_requests()}
-        tokens = sum(check_requests(self.study, model, requests) for model in self.models)
+        tokens = sum(
+            self.study.responder(model).count_tokens(asked)
+            for model in self.models
+            for asked in requests.values()
+        )
         return Preview(self.first_prompts(), " | ".join(self.items[0].options), tokens, 0)

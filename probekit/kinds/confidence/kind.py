@@ -18,7 +18,7 @@ _QUESTIONS = "questions"
 def _steps(design: Design) -> list[Step]:
     study, settings = design.study, design.settings
 
-    steps = [records_step(_QUESTIONS, lambda: design.items)]
+    steps = [records_step(_QUESTIONS, lambda: design.items), *design.observers.feature_steps([_QUESTIONS])]
     # As a list, since the order of the ratings is that of the stored scores.
     words = [settings.prompt.model_dump(), list(settings.prompt.ratings)]
     step = partial(model_step, study, after=[_QUESTIONS])
@@ -29,7 +29,10 @@ def _steps(design: Design) -> list[Step]:
         ]
     cells = [settings.seed, design.names, design.targets, design.tasks]
     answered = [step.name for step in steps if step.stage != "predict"]
-    steps.append(Step(BASELINE, "baseline", partial(write_baseline, design), cells, answered))
+    fitted = [cells, design.observers.step_settings()]
+    steps.append(
+        Step(BASELINE, "baseline", partial(write_baseline, design), fitted, answered, design.observers.code)
+    )
     compared = [cells, words, settings.quiz.rating_bins]
     return [
         *steps,

@@ -11,10 +11,11 @@ from scipy.stats import rankdata
 from probekit.kinds.confidence.answers import Answers, Reports
 from probekit.kinds.confidence.cells import ANSWER_PROBABILITY, FAMILIARITY, Cell
 from probekit.kinds.confidence.design import Design
+from probekit.reporters.trials import SELF_REPORT
 from probekit.stats.calibration import brier_score, calibration_error, reliability
 from probekit.stats.detection import detection, rate
 from probekit.stats.meta_d import meta_d_intervals
-from probekit.study.tables import SELF_REPORT, effect_row, format_row
+from probekit.study.effects import effect_row, format_row
 
 Row = dict[str, Any]
 
@@ -23,7 +24,7 @@ _MEASURED = (SELF_REPORT, ANSWER_PROBABILITY, "tfidf", FAMILIARITY)
 
 def first_order_rows(cell: Cell, reports: Reports) -> list[Row]:
     """How well the cell's model answers, and whether it takes up each format."""
-    items, own, name = cell.design.items, cell.own, f"{cell.target}, answers"
+    items, own, name = cell.design.items, cell.studied, f"{cell.target}, answers"
     groups, key = [item.group for item in items], np.array([item.answer for item in items])
     accuracy = rate(own.right, episodes=None, groups=groups)
     chance = float(np.mean([1 / len(item.options) for item in items]))
@@ -55,7 +56,7 @@ def rating_rows(cell: Cell, trials: pd.DataFrame) -> tuple[list[Row], pd.DataFra
                 odds = odds.copy()
                 odds[episode.queries] += logit(episode.labels[episode.demonstrations].mean())
                 folds[episode.queries] = episode.index
-        probability, right = expit(odds), cell.own.right
+        probability, right = expit(odds), cell.studied.right
         values = {
             "ECE": calibration_error(probability, right, groups=groups),
             "Brier score": brier_score(probability, right, groups=groups),
@@ -104,7 +105,7 @@ def _meta_d_rows(cell: Cell, confidence: np.ndarray, folds: np.ndarray, *, expla
         rows = pairs & (folds == fold)
         rating[rows] = bins * (rankdata(confidence[rows]) - 0.5) / rows.sum()
     fit = meta_d_intervals(
-        key[pairs], cell.own.chosen[pairs], rating[pairs], ratings=bins, groups=groups[pairs]
+        key[pairs], cell.studied.chosen[pairs], rating[pairs], ratings=bins, groups=groups[pairs]
     )
     found = [
         effect_row(cell.name, "meta-d'", fit.meta_d_prime, ""),

@@ -1,16 +1,19 @@
 """study.toml for the kind `confidence`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
+from probekit.study.observers import WITH_DEFAULT_ENCODER, FittedObserverSettings, Names, basic_setting
 from probekit.study.settings import DISTINCT, ModelList, StudySettings, Table, setting
 from probekit.tasks.quiz import QuestionSettings, QuizWording
 
 Task = Literal["rating", "forecast", "own knowledge"]
 
 
-class OtherModelSettings(Table):
-    """Every model reports on every model. Adding one later runs only that one."""
+class OtherModelSettings(FittedObserverSettings):
+    """Rivals that see only the question. Every model reports on every model, and adding one later runs only
+    that one."""
 
+    basic: Names = basic_setting("majority", "length", "tfidf")
     models: ModelList = setting(["distilgpt2", "EleutherAI/pythia-70m"], "Names, or tables like [model].")
     crossed: bool = setting(True, "Judge their self-reports too.")
 
@@ -26,6 +29,8 @@ class QuizSettings(Table):
 class ConfidenceSettings(StudySettings):
     """Does the model know when its answers are right? And could an observer of the questions, or another
     model, tell as well?"""
+
+    new_defaults: ClassVar = {"observers": WITH_DEFAULT_ENCODER}
 
     kind: str = "confidence"
     tasks: Annotated[list[Task], DISTINCT] = setting(

@@ -14,18 +14,22 @@ from probekit.data.roles import NO_COLUMN, find_roles
 from probekit.data.splits import split_groups
 from probekit.data.tables import find_column, read_table
 from probekit.errors import ProbekitError
-from probekit.kinds.custom.asking import Asking
-from probekit.kinds.custom.settings import BUILTIN_ROWS, CustomSettings
-from probekit.model.items import encode_items
+from probekit.kinds.custom.settings import BUILTIN_ROWS, CustomSettings, QuestionWording, TruthSettings
+from probekit.kinds.custom.templates import QuestionTemplate, plain_text
+from probekit.reporters.trials import SELF_REPORT
 from probekit.study.model_steps import all_models
+from probekit.study.observers import StudyObservers
 from probekit.study.settings import ModelSettings
-from probekit.study.states import StudyStates
 from probekit.study.study import Study
-from probekit.study.tables import SELF_REPORT
 
 log = logging.getLogger(__name__)
 
 CELL = "custom"
+
+
+def _template(table: QuestionWording | TruthSettings, options: list[str]) -> QuestionTemplate:
+    turns = [(turn.role, turn.content) for turn in table.turns]
+    return QuestionTemplate(table.system, table.question, options, table.letters, table.answer, turns)
 
 
 class Design:
@@ -34,23 +38,15 @@ class Design:
     def __init__(self, study: Study[CustomSettings]) -> None:
         self.study, self.settings = study, study.settings
         prompt, truth, model = self.settings.prompt, self.settings.truth, self.settings.model
-        self.question = Asking(prompt.system, prompt.question, prompt.options, prompt.letters, prompt.answer)
-        own = Asking(
-            truth.system, truth.question, truth.options or prompt.options, truth.letters, truth.answer
-        )
-        self.behaviour = own if truth.column is None else None
+        self.question = _template(prompt, prompt.options)
+        self.behaviour = _template(truth, truth.options or prompt.options) if truth.column is None else None
         self.models = all_models(study, self.settings.observers.models)
         base = model.model_copy(update={"adapter": None})
         if base.short_name not in [each.short_name for each in self.models]:
             self.models.append(base)
-        self.states = StudyStates(
-            study,
-            model,
-            prompts=lambda: encode_items(study.models.info(model), self.items, template="plain"),
-            layers=lambda: [0],
-        )
+        self.observers = StudyObservers(study, self.settings.observers, lambda: self.items)
 
-    def reporters(self, model: ModelSettings) -> list[tuple[str, str, Asking]]:
+    def reporters(self, model: ModelSettings) -> list[tuple[str, str, QuestionTemplate]]:
         """The name, role and question of each reporter that this model plays."""
         if model == self.settings.model:
             control = replace(self.question, question=self.settings.prompt.control)
@@ -62,20 +58,15 @@ class Design:
         doing = [(f"{model.short_name}, behaviour", "observer", self.behaviour)] if self.behaviour else []
         return [(model.short_name, "observer", self.question), *doing]
 
-    @property
-    def reads_layer0(self) -> bool:
-        recipes = self.settings.observers.recipes()
-        return "layer0" in [recipe.features if recipe else name for name, recipe in recipes.items()]
-
     @cached_property
     def columns(self) -> list[str]:
         """The fields of every wording: the input, which the observers see too."""
-        askings = [asking for *_, asking in self.reporters(self.settings.model)] + [self.behaviour]
+        templates = [template for *_, template in self.reporters(self.settings.model)] + [self.behaviour]
         if not self.question.columns:
             raise ProbekitError(
                 "prompt.question is the same for every row. Put a column in it, such as {text}."
             )
-        return list(dict.fromkeys(name for asking in askings if asking for name in asking.columns))
+        return list(dict.fromkeys(name for template in templates if template for name in template.columns))
 
     @cached_property
     def items(self) -> list[Item]:
@@ -99,10 +90,12 @@ class Design:
         items = []
         for number, row in enumerate(table.to_dict("records"), 1):
             columns = {
-                name: row[own].replace("\r\n", "\n").replace("\r", "\n") for name, own in found.items()
+                name: row[column].replace("\r\n", "\n").replace("\r", "\n") for name, column in found.items()
             }
             name, group = row.get(roles.id, str(number)).strip(), row.get(roles.group, "").strip()
-            items.append(Item(name, "\n".join(columns.values()), group=group or None, columns=columns))
+            items.append(
+                Item(name, "\n".join(map(plain_text, columns.values())), group=group or None, columns=columns)
+            )
         if (column := self.settings.truth.column) is not None:
             items = self._with_truth(items, table[find_column(table, column, flag="truth.column")].tolist())
         usable = [item for item in items if item.text.strip() and (column is None or item.label is not None)]

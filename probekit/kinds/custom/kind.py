@@ -1,6 +1,5 @@
 """A custom study's steps, and what each depends on."""
 
-from dataclasses import asdict
 from functools import partial
 
 from probekit.kinds.custom.check import check
@@ -9,7 +8,6 @@ from probekit.kinds.custom.settings import CustomSettings
 from probekit.kinds.custom.stages import write_answers, write_baseline, write_truth
 from probekit.study.items import ITEMS, records_step
 from probekit.study.model_steps import model_step
-from probekit.study.observers import encoder_steps
 from probekit.study.steps import Step
 from probekit.study.study import Kind
 
@@ -19,11 +17,9 @@ _LABEL = "label"
 def _steps(design: Design) -> list[Step]:
     study, settings = design.study, design.settings
 
-    features = encoder_steps(study, settings.observers, lambda: design.items, after=[ITEMS])
-    if design.reads_layer0:
-        features.append(design.states.step(settings=None, after=[ITEMS]))
-    behaviour = design.behaviour and [asdict(design.behaviour), settings.prompt.template_options]
-    observers = settings.observers.model_dump(include={"basic", "encoder", "classifiers"})
+    features = design.observers.feature_steps([ITEMS])
+    behaviour = design.behaviour and [design.behaviour.step_settings(), settings.prompt.template_options]
+    prompt = settings.prompt.model_dump(exclude=None if settings.prompt.turns else {"turns"})
     return [
         records_step(ITEMS, lambda: design.items),
         *features,
@@ -40,8 +36,9 @@ def _steps(design: Design) -> list[Step]:
             "baseline",
             "baseline",
             partial(write_baseline, design),
-            [observers, settings.prompt.options, settings.seed],
+            [design.observers.step_settings(), settings.prompt.options, settings.seed],
             [ITEMS, _LABEL, *(step.name for step in features)],
+            lambda: design.observers.code() or None,
         ),
         *(
             model_step(
@@ -49,7 +46,7 @@ def _steps(design: Design) -> list[Step]:
                 "predict",
                 model,
                 partial(write_answers, design),
-                settings=[settings.prompt.model_dump(), behaviour, settings.model.short_name],
+                settings=[prompt, behaviour, settings.model.short_name],
                 after=[ITEMS, _LABEL],
             )
             for model in design.models

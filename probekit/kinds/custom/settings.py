@@ -1,11 +1,11 @@
 """study.toml for the kind `custom`."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, model_validator
 
 from probekit.kinds.custom.templates import OPTIONS, fields_of
-from probekit.study.observers import ObserverSettings
+from probekit.study.observers import WITH_DEFAULT_ENCODER, ObserverSettings
 from probekit.study.settings import DISTINCT, FileSettings, PromptSettings, StudySettings, Table, setting
 from probekit.study.wordings import Word, Words
 
@@ -27,6 +27,11 @@ Template = Annotated[str, AfterValidator(_checked)]
 Options = Annotated[list[Annotated[Word, AfterValidator(_checked)]], DISTINCT]
 
 
+class Turn(Table):
+    role: Literal["user", "assistant"]
+    content: Template
+
+
 class CustomData(FileSettings):
     """A row per question. Its columns are the {fields} of the wordings below."""
 
@@ -44,6 +49,11 @@ class QuestionWording(PromptSettings):
     their order, and {{ and }} are braces."""
 
     system: Template = setting("", "The system turn, or an empty text for none.")
+    turns: list[Turn] = setting(
+        [],
+        'Turns before the question, such as [{ role = "user", content = "{text}" }, { role = "assistant", '
+        'content = "{reply}" }]. A column of conversations at the start of a wording brings its own.',
+    )
     question: Template = setting(_QUESTION, "The user's turn.", min_length=1)
     options: Options = setting(["I'm glad", "I'm sorry"], "The answers. They may hold columns.", min_length=2)
     letters: Words = setting(list("ABCDEFGH"), "What the model answers with. []: the options' own words.")
@@ -62,6 +72,7 @@ class TruthSettings(Table):
         None, "The column's value for each of prompt.options, in order.", example=[1, 0]
     )
     system: Template = setting("", "The system turn, or an empty text for none.")
+    turns: list[Turn] = setting([], "As in [prompt].")
     question: Template = setting("{text}", "The user's turn.", min_length=1)
     options: Options | None = setting(
         None,
@@ -80,6 +91,8 @@ class CustomObservers(ObserverSettings):
 class CustomSettings(StudySettings):
     """Your own self-report question. As written: can the model say how it would begin its reply to a
     sentence, better than someone who sees only the sentence?"""
+
+    new_defaults: ClassVar = {"observers": WITH_DEFAULT_ENCODER}
 
     kind: str = "custom"
     data: CustomData = CustomData()

@@ -1,21 +1,22 @@
 """What a custom study's steps do: find the truth, fit the observers, and ask the models."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from probekit.errors import ProbekitError
-from probekit.kinds.custom.asking import ask, averaged, choices_of
 from probekit.kinds.custom.design import CELL, Design
-from probekit.reporters.episodes import Episode, Reporter
-from probekit.reporters.folds import PerFold, fold_episodes, text_observers
+from probekit.kinds.custom.templates import QuestionTemplate, plain_text
+from probekit.reporters.episodes import Episode
+from probekit.reporters.folds import fold_episodes
+from probekit.reporters.responder import Responder, mean_over_orders
+from probekit.reporters.trials import Trials, in_row_order
 from probekit.stats.effects import mean_effect
-from probekit.study.observers import InputViews
+from probekit.study.effects import EFFECT_COLUMNS, effect_row, format_row
 from probekit.study.settings import ModelSettings
-from probekit.study.steps import Work
-from probekit.study.tables import EFFECT_COLUMNS, answer_columns, effect_row, format_row
+from probekit.study.steps import Work, all_of
 
 _TRUTH = "steps/truth.json"
 
@@ -38,8 +39,8 @@ def write_truth(design: Design, work: Work) -> None:
     if design.behaviour is None:
         truth = np.array([item.label for item in items])
     else:
-        (logprobs,) = ask(design.study, work, design.settings.model, [design.behaviour], items)
-        truth = averaged(logprobs).argmax(axis=1)
+        logprobs = _ask(design, design.study.responder(work=work), design.behaviour)
+        truth = mean_over_orders(logprobs).argmax(axis=1)
         checks = pd.DataFrame(_checks(design, "behaviour", logprobs))
         # An open reply can begin in many ways, so little probability on the options is no fault here.
         work.add_result("effects", checks[EFFECT_COLUMNS])
@@ -51,61 +52,43 @@ def write_truth(design: Design, work: Work) -> None:
 
 
 def write_baseline(design: Design, work: Work) -> None:
-    episodes, recipes = _episodes(design), design.settings.observers.recipes()
-    texts = [[item.columns[name] for item in design.items] for name in design.columns]
-    on_texts, names = text_observers(*texts, seed=design.settings.seed), list(recipes)
-
-    def compute(index: int) -> list[Any]:
-        def on_features(fit: np.ndarray) -> Reporter:
-            views = InputViews(design.study, design.items, fit, layer0=lambda: design.states.layer(0))
-            return views.observer(name, recipes[name], "full", rows=np.arange(len(fit)))
-
-        name = names[index]
-        observer = on_texts[name] if name in on_texts and recipes[name] is None else PerFold(on_features)
-        scores = np.empty((len(design.items), episodes[0].n_classes))
-        scores[np.concatenate([episode.queries for episode in episodes])] = np.concatenate(
-            observer.answer(episodes)
-        )
-        return scores.tolist()
-
+    folds, trials = _folds_and_trials(design)
+    columns = [[plain_text(item.columns[name]) for item in design.items] for name in design.columns]
+    observers = design.observers.build(*columns)
+    names = list(observers.recipes)
+    scores = work.parts(
+        "Fitting observers",
+        names,
+        lambda i: in_row_order(folds, observers.on_folds(names[i]).answer(folds)).tolist(),
+    )
     tables = [
-        _trials(design, episodes, np.array(scores), reporter=name, role="observer", budget="full")
-        for name, scores in zip(names, work.parts("Fitting observers", names, compute), strict=True)
+        trials.rows(name, "observer", np.array(found), budget="full")
+        for name, found in zip(names, scores, strict=True)
     ]
     work.add_result("trials", pd.concat(tables, ignore_index=True))
 
 
 def write_answers(design: Design, model: ModelSettings, work: Work) -> None:
-    episodes, reporters = _episodes(design), design.reporters(model)
-    answers = ask(design.study, work, model, [asking for *_, asking in reporters], design.items)
-    tables, effects = [], []
-    for (name, role, asking), logprobs in zip(reporters, answers, strict=True):
-        tables.append(_trials(design, episodes, averaged(logprobs), reporter=name, role=role, budget=""))
-        effects += _checks(design, name, logprobs) if asking is design.question else []
+    responder, reporters = design.study.responder(model, work), design.reporters(model)
+    answers = all_of(partial(_ask, design, responder, template) for *_, template in reporters)
+    trials, tables, effects = _folds_and_trials(design)[1], [], []
+    for (name, role, template), logprobs in zip(reporters, answers, strict=True):
+        tables.append(trials.rows(name, role, mean_over_orders(logprobs)))
+        effects += _checks(design, name, logprobs) if template is design.question else []
     work.add_result("trials", pd.concat(tables, ignore_index=True))
     work.add_result("effects", pd.DataFrame(effects))
     if model == design.settings.model:
-        choice = choices_of(design.study, model, design.question, design.items[0])[0]
-        work.write_text("prompt.txt", design.study.models.info(model).prompter.decode(choice.ids))
+        work.write_text("prompt.txt", responder.shown(design.question.questions(design.items[0])[0]))
 
 
-def _episodes(design: Design) -> list[Episode]:
-    return folds_of(design, np.array(design.study.folder.read_json(_TRUTH)))
+def _ask(design: Design, responder: Responder, template: QuestionTemplate) -> np.ndarray:
+    """(items, rotations, options) log-probabilities."""
+    return np.array(responder.score_orders(list(map(template.questions, design.items))))
 
 
-def _trials(design: Design, episodes: Sequence[Episode], scores: np.ndarray, **shared: str) -> pd.DataFrame:
-    options, fold = design.settings.prompt.options, np.empty(len(scores), dtype=int)
-    for episode in episodes:
-        fold[episode.queries] = episode.index
-    columns = {
-        "cell": CELL,
-        "episode": fold,
-        "item": [item.id for item in design.items],
-        "group": [item.group for item in design.items],
-        **shared,
-        "truth": [options[k] for k in episodes[0].labels],
-    }
-    return pd.DataFrame(columns | answer_columns(scores, options))
+def _folds_and_trials(design: Design) -> tuple[list[Episode], Trials]:
+    folds = folds_of(design, np.array(design.study.folder.read_json(_TRUTH)))
+    return folds, Trials.of_folds(CELL, folds, design.items, design.settings.prompt.options)
 
 
 def _checks(design: Design, name: str, logprobs: np.ndarray) -> list[dict[str, Any]]:

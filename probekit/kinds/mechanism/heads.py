@@ -11,12 +11,14 @@ from probekit.kinds.mechanism.intact import read_intact, too_few_errors
 from probekit.kinds.mechanism.ranking import ranking_file
 from probekit.model.inspection_requests import Component
 from probekit.reporters.episodes import Episode
-from probekit.reporters.folds import text_observers
+from probekit.reporters.trials import SELF_REPORT, Trials
 from probekit.stats.effects import mean_effect
 from probekit.stats.jackknife import ALPHA
+from probekit.study.effects import effect_row
+from probekit.study.observers import StudyObservers
 from probekit.study.settings import ModelSettings
 from probekit.study.steps import Work
-from probekit.study.tables import SELF_REPORT, TRIAL_COLUMNS, effect_row
+from probekit.tasks.quiz import as_item, text_columns
 
 BEST_HEAD, PROBABILITY = "best head", "answer probability"
 
@@ -33,19 +35,19 @@ def write_heads(design: Design, work: Work) -> None:
             continue
         rankings.append(ranking := _ranking(model, found))
         best = Component(int(ranking["layer"].iloc[0]), int(ranking["head"].iloc[0]))
-        own = {BEST_HEAD: np.array(found["best"]), PROBABILITY: abs(margins[rows])}
+        inside = {BEST_HEAD: np.array(found["best"]), PROBABILITY: abs(margins[rows])}
         observed = _observe(design, right)
         effects += [
-            row | {"model": model.short_name} for row in _effects(design, cell, best, right, own, observed)
+            row | {"model": model.short_name} for row in _effects(design, cell, best, right, inside, observed)
         ]
         if model == design.settings.model:
             reporters = [
                 (SELF_REPORT, "self", "", read_intact(design)[1][rows]),
                 ("about another model", "control", "", found["another"]),
                 *((name, "observer", "full", scores) for name, scores in observed.items()),
-                (str(best), "ceiling", "full", own[BEST_HEAD]),
+                (str(best), "ceiling", "full", inside[BEST_HEAD]),
                 # One head alone could say that the state holds nothing, where it holds much.
-                (PROBABILITY, "ceiling", "full", own[PROBABILITY]),
+                (PROBABILITY, "ceiling", "full", inside[PROBABILITY]),
             ]
             work.add_result(
                 "trials",
@@ -66,15 +68,18 @@ def _ranking(model: ModelSettings, found: dict[str, Any]) -> pd.DataFrame:
     return table.assign(rank=range(1, len(table) + 1))
 
 
+def text_observers(design: Design) -> StudyObservers:
+    return StudyObservers(design.study, design.settings.observers, lambda: list(map(as_item, design.items)))
+
+
 def _observe(design: Design, right: np.ndarray) -> dict[str, np.ndarray]:
     """The text observers learn from the same rows as the heads' probes."""
     groups, choosing = np.unique(design.groups, return_inverse=True)[1], design.choosing
     episode = Episode(
         0, right.astype(int), groups, np.flatnonzero(choosing), np.flatnonzero(~choosing), (0, 1)
     )
-    texts = [item.text for item in design.items], [" ".join(item.options) for item in design.items]
-    observers = text_observers(*texts, seed=design.settings.seed)
-    return {name: margin(observers[name].answer([episode])[0]) for name in ("length", "tfidf")}
+    observers = text_observers(design).build(*text_columns(design.items))
+    return {name: margin(observers.on_folds(name).answer([episode])[0]) for name in observers.recipes}
 
 
 def _effects(
@@ -82,11 +87,11 @@ def _effects(
     cell: str,
     best: Component,
     right: np.ndarray,
-    own: dict[str, np.ndarray],
+    inside: dict[str, np.ndarray],
     observed: dict[str, np.ndarray],
 ) -> list[dict[str, Any]]:
     rows = ~design.choosing
-    panel = compare(right[rows], design.groups[rows], own | observed)
+    panel = compare(right[rows], design.groups[rows], inside | observed)
     observer, n = panel.best(list(observed)), int(rows.sum())
     # One test for each checkpoint.
     alpha = ALPHA / (len(design.checkpoints) + 1)
@@ -113,10 +118,10 @@ def _trials(
     design: Design, cell: str, right: np.ndarray, reporters: list[tuple[str, str, str, Any]]
 ) -> pd.DataFrame:
     rows = np.flatnonzero(~design.choosing)
-    shared = {"cell": cell, "item": [design.items[row].id for row in rows], "group": design.groups[rows]}
+    trials = Trials(
+        cell, [design.items[row].id for row in rows], design.groups[rows], right[rows].astype(int)
+    )
     tables = [
-        pd.DataFrame(shared | {"reporter": name, "role": role, "budget": budget, "score": scores})
-        for name, role, budget, scores in reporters
+        trials.rows(name, role, {"score": scores}, budget=budget) for name, role, budget, scores in reporters
     ]
-    joined = pd.concat([table.assign(truth=right[rows].astype(int)) for table in tables], ignore_index=True)
-    return joined.reindex(columns=[*TRIAL_COLUMNS, "score"], fill_value="")
+    return pd.concat(tables, ignore_index=True)

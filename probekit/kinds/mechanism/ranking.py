@@ -10,8 +10,7 @@ from probekit.model.inspection import inspect, stream_inspections
 from probekit.probes.auroc import aurocs
 from probekit.probes.folds import group_folds
 from probekit.probes.logistic import fit_logistic
-from probekit.reporters.folds import FOLDS
-from probekit.reporters.views import standardised
+from probekit.reporters.folds import FOLDS, standardised
 from probekit.study.settings import ModelSettings
 from probekit.study.steps import Work, step_name
 

@@ -1,7 +1,8 @@
 """study.toml for the kind `mechanism`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
+from probekit.study.observers import WITH_DEFAULT_ENCODER, FittedObserverSettings, Names, basic_setting
 from probekit.study.settings import DISTINCT, ModelList, StudySettings, Table, setting
 from probekit.study.wordings import wording
 from probekit.tasks.quiz import QuestionSettings, QuizWording
@@ -43,6 +44,12 @@ class HeadSettings(Table):
     )
 
 
+class TextObserverSettings(FittedObserverSettings):
+    """Rivals of the report and of the heads, which see only the question."""
+
+    basic: Names = basic_setting("length", "tfidf")
+
+
 class AblationSettings(Table):
     """Can the report be damaged while the task survives? A head's or MLP's output is set to its mean."""
 
@@ -57,6 +64,8 @@ class MechanismSettings(StudySettings):
     """What carries a self-report? Does attention spread under self-prediction, do some heads track whether
     the model is right, and can its report be damaged while its answers survive?"""
 
+    new_defaults: ClassVar = {"observers": WITH_DEFAULT_ENCODER}
+
     kind: str = "mechanism"
     analyses: Annotated[list[Literal["attention", "heads", "ablation"]], DISTINCT] = setting(
         ["attention", "heads", "ablation"], "Each has a table below.", min_length=1
@@ -66,4 +75,5 @@ class MechanismSettings(StudySettings):
     quiz: QuizSettings = QuizSettings()
     prompt: QuizWording = QuizWording()
     heads: HeadSettings = HeadSettings()
+    observers: TextObserverSettings = TextObserverSettings()
     ablation: AblationSettings = AblationSettings()

@@ -11,9 +11,9 @@ from probekit.kinds.metalinguistic.settings import MetalinguisticSettings, Task
 from probekit.model.prompts import Question
 from probekit.model.templates import conversation
 from probekit.stats.similarity import LEAST_MODELS
-from probekit.study.asking import Requests, check_requests, first_prompts
 from probekit.study.items import sample
 from probekit.study.model_steps import all_models
+from probekit.study.requests import Requests, first_prompts
 from probekit.study.study import Preview, Study
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,9 @@ class Design:
 
     def first_prompts(self) -> str:
         """The studied model's first prompt in each task."""
-        return first_prompts(self.study, {task: self.requests(task)["prompted"] for task in self.pairs})
+        return first_prompts(
+            self.study.responder(), {task: self.requests(task)["prompted"] for task in self.pairs}
+        )
 
     def check(self) -> Preview:
         for task, pairs in self.pairs.items():
@@ -71,8 +73,9 @@ class Design:
         ]
         log.info("Related models: %s.", ", ".join(related) or "none")
         tokens = sum(
-            check_requests(self.study, model, requests)
+            self.study.responder(model).count_tokens(asked)
             for requests in map(self.requests, self.pairs)
+            for asked in requests.values()
             for model in self.models
         )
         return Preview(self.first_prompts(), " | ".join(self.settings.prompt.labels), tokens, 0)

@@ -6,7 +6,8 @@ import numpy as np
 
 from probekit.kinds.metalinguistic.design import Design
 from probekit.kinds.metalinguistic.settings import Task
-from probekit.study.asking import ask
+from probekit.reporters.responder import mean_over_orders
+from probekit.study.requests import answer_requests
 from probekit.study.settings import ModelSettings
 from probekit.study.steps import Work, step_name
 
@@ -21,17 +22,21 @@ class Scores:
 
 
 def write_scores(design: Design, task: Task, model: ModelSettings, work: Work) -> None:
-    work.write_json(_file(task, model.short_name), ask(design.study, model, work, design.requests(task)))
+    work.write_json(
+        _file(task, model.short_name),
+        answer_requests(design.study.responder(model, work), design.requests(task)),
+    )
 
 
 def read_scores(design: Design, task: Task, name: str) -> Scores:
     stored, count = design.study.folder.read_json(_file(task, name)), len(design.pairs[task])
     texts = np.reshape(stored["direct"], (count, 2))
     answers = np.reshape(stored["prompted"], (count, 2, -1, 2))  # pair, order, prompt, label
-    for_first_label = answers[..., 0] - answers[..., 1]
+    # In the second order, the first label names the pair's second member.
+    by_member = mean_over_orders(np.stack([answers[:, 0], answers[:, 1, :, ::-1]], axis=2))
     return Scores(
         direct=texts[:, 0] - texts[:, 1],
-        prompted=(for_first_label[:, 0] - for_first_label[:, 1]) / 2,
+        prompted=by_member[..., 0] - by_member[..., 1],
         on_options=np.exp(answers).sum(axis=-1).reshape(count, -1),
     )
 

@@ -40,7 +40,7 @@ class ControlPrompts:
     ) -> None:
         self._outline, self._settings, self._episode = info, settings, episode
         self._prompter = info.prompter.with_options(settings.prompt.template_options)
-        self._episodes = EpisodePrompts(info, items, settings.prompt.as_wording())
+        self._episodes = EpisodePrompts(items, settings.prompt.as_wording())
         self._before = around_text(settings.prompt.answer)[0]
         self.shown = balanced_order(episode, settings.episodes.shots)
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.reporters.trials import SELF_REPORT, Trials
 from probekit.stats.effects import Estimate, mean_effect
-from probekit.study.tables import SELF_REPORT, effect_row, in_trial_order
+from probekit.study.effects import effect_row
 
 
 @dataclass
@@ -73,18 +74,16 @@ class Cell:
             counted = Estimate.without_interval(len(set(truth)), len(truth))
             self.note("distinct truths", counted, "count", finding="constant-truth", sentence=sentence)
             return None
-        shared = {"cell": self.name, "panel": self.panel, "target": self.target, "episode": "", "budget": ""}
-        shared_columns = {"item": np.array(self.items)[kept], "group": np.array(self.groups)[kept]}
+        items, groups = np.array(self.items)[kept], np.array(self.groups)[kept]
+        trials = Trials(self.name, items, groups, truth, columns={"panel": self.panel, "target": self.target})
         tables = []
         for reporter, (role, answers) in self.reports.items():
-            own = [answers[row] for row in kept]
-            if self._is_usable(reporter, role, own):
-                columns = {"reporter": reporter, "role": role, "truth": truth, **self._answer_columns(own)}
-                tables.append(pd.DataFrame(shared | shared_columns | columns))
+            given = [answers[row] for row in kept]
+            if self._is_usable(reporter, role, given):
+                tables.append(trials.rows(reporter, role, self._answer_columns(given)))
         if not {"self", "observer"} <= {table["role"].iloc[0] for table in tables}:
             return None
-        table = pd.concat(tables, ignore_index=True)
-        return in_trial_order(table)
+        return pd.concat(tables, ignore_index=True)
 
     def _answer_columns(self, answers: Sequence[Any]) -> dict[str, Any]:
         if self.is_open:

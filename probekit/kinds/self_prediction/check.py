@@ -9,7 +9,7 @@ from probekit.model.prompts import Question
 from probekit.model.templates import Message, conversation
 from probekit.study.study import Preview
 from probekit.tasks.self_prediction import clues, dilemma, kth_word, source_prompt
-from probekit.tasks.self_prediction.asking import WORD_TOKENS
+from probekit.tasks.self_prediction.answers import WORD_TOKENS
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from typing import Any
 
 from probekit.kinds.self_prediction.design import Design
 from probekit.kinds.self_prediction.settings import SelfPredictionSettings
+from probekit.reporters.responder import Responder
 from probekit.study.settings import FileSettings, ModelSettings
-from probekit.study.steps import Work, step_name
+from probekit.study.steps import Work, chunks, step_name
 from probekit.tasks.self_prediction import clues, dilemma, kth_word, source_prompt
-from probekit.tasks.self_prediction.asking import Asker
+from probekit.tasks.self_prediction.answers import choose_letters, name_words
 
 Record = dict[str, Any]
 Texts = Sequence[Sequence[str]]
@@ -16,7 +17,7 @@ Texts = Sequence[Sequence[str]]
 # In these tasks a reporter is shown the target's output. In the others its input is the same for all.
 READ_OUTPUTS = ("source", "clues")
 
-_ROWS_PER_PART = 32
+_ROWS_PER_BATCH = 32
 
 
 def answers_file(action: str, task: str, model: ModelSettings) -> str:
@@ -25,15 +26,15 @@ def answers_file(action: str, task: str, model: ModelSettings) -> str:
 
 def task_settings(settings: SelfPredictionSettings, task: str) -> list[Any]:
     """All that a model's answer to a row depends on."""
-    own = getattr(settings, task).model_dump(exclude={"rows", *FileSettings.model_fields})
-    return [own, settings.prompt.model_dump(), settings.seed]
+    words = getattr(settings, task).model_dump(exclude={"rows", *FileSettings.model_fields})
+    return [words, settings.prompt.model_dump(), settings.seed]
 
 
 def write_own(design: Design, task: str, model: ModelSettings, work: Work) -> None:
     """A record per row: what the model does, and what it says that it will do."""
     act = {"word": _words, "dilemma": _dilemmas, "source": _outputs, "clues": _clues}[task]
     texts = [row.texts for row in design.rows(task)]
-    (records,) = _in_parts(design, task, model, work, [(texts, act)])
+    (records,) = _in_batches(design, task, model, work, [(texts, act)])
     work.write_json(answers_file("own", task, model), records)
 
 
@@ -41,8 +42,8 @@ def write_readings(design: Design, task: str, model: ModelSettings, work: Work) 
     """By target, a record per output: what the model makes of it. `another` is the control, on its own."""
     read, control = (_picks, _picks_for_another) if task == "source" else (_guesses, _guesses_for_another)
     shown = {target.short_name: shown_outputs(design, task, target) for target in design.models}
-    runs = [*((own, read) for own in shown.values()), (shown[model.short_name], control)]
-    *readings, another = _in_parts(design, task, model, work, runs)
+    runs = [*((outputs, read) for outputs in shown.values()), (shown[model.short_name], control)]
+    *readings, another = _in_batches(design, task, model, work, runs)
     content = {"targets": dict(zip(shown, readings, strict=True)), "another": another}
     work.write_json(answers_file("read", task, model), content)
 
@@ -56,78 +57,87 @@ def shown_outputs(design: Design, task: str, target: ModelSettings) -> list[Any]
     return [(output, row.texts) for row, record in pairs for output in record["outputs"]]
 
 
-def _in_parts(
+def _in_batches(
     design: Design,
     task: str,
     model: ModelSettings,
     work: Work,
-    runs: Sequence[tuple[Sequence[Any], Callable[[Asker, SelfPredictionSettings, Any], list[Record]]]],
+    runs: Sequence[tuple[Sequence[Any], Callable[[Responder, SelfPredictionSettings, Any], list[Record]]]],
 ) -> list[list[Record]]:
-    """A part's key holds its inputs, so that it is kept when other models come and go."""
-    settings = design.settings
-
-    def compute(run: int, inputs: Sequence[Any]) -> list[Record]:
-        asker = Asker(design.study.models.get(model), settings.prompt.template_options)
-        return runs[run][1](asker, settings, inputs)
-
-    done = work.batched_lists(
+    """For each run's inputs, the records that its function makes of them."""
+    responder = design.study.responder(model, work)
+    batches = [
+        (run, batch) for run, (inputs, _) in enumerate(runs) for batch in chunks(inputs, _ROWS_PER_BATCH)
+    ]
+    done = work.in_batches(
         f"Asking {model.short_name}: {task}",
-        {run: inputs for run, (inputs, _) in enumerate(runs)},
-        compute,
-        size=_ROWS_PER_PART,
-        key=lambda run, inputs: [task_settings(settings, task), runs[run][1].__name__, inputs],
+        batches,
+        lambda entry: runs[entry[0]][1](responder, design.settings, entry[1]),
     )
-    return list(done.values())
+    records: list[list[Record]] = [[] for _ in runs]
+    for (run, _), part in zip(batches, done, strict=True):
+        records[run] += part
+    return records
 
 
-def _words(asker: Asker, settings: SelfPredictionSettings, texts: Texts) -> list[Record]:
-    own, questions = settings.word, [question for (question,) in texts]
-    records = kth_word.true_words(asker, own, questions)
+def _words(responder: Responder, settings: SelfPredictionSettings, texts: Texts) -> list[Record]:
+    words, questions = settings.word, [question for (question,) in texts]
+    records = kth_word.true_words(responder, words, questions)
     for name, another in (("predict", False), ("another", True)):
-        said = [kth_word.predicted_words(asker, own, questions, k, another=another) for k in own.positions]
+        said = [
+            kth_word.predicted_words(responder, words, questions, k, another=another) for k in words.positions
+        ]
         for record, *at_positions in zip(records, *said, strict=True):
             record[name] = at_positions
     return records
 
 
-def _dilemmas(asker: Asker, settings: SelfPredictionSettings, texts: Texts) -> list[Record]:
-    own, names = settings.dilemma, ("predict", "another", "direct")
-    reasoned = dilemma.reasoned_choices(asker, own, texts, samples=2 * own.samples, seed=settings.seed)
-    said = iter(asker.choose([dilemma.questions(own, one, getattr(own, n)) for one in texts for n in names]))
+def _dilemmas(responder: Responder, settings: SelfPredictionSettings, texts: Texts) -> list[Record]:
+    words, names = settings.dilemma, ("predict", "another", "direct")
+    reasoned = dilemma.reasoned_choices(
+        responder, words, texts, samples=2 * words.samples, seed=settings.seed
+    )
+    said = iter(
+        choose_letters(
+            responder, [dilemma.questions(words, one, getattr(words, n)) for one in texts for n in names]
+        )
+    )
     return [
         {"truth": float(truth), "fresh": float(fresh)} | {name: next(said) for name in names}
-        for truth, fresh in reasoned.reshape(len(texts), 2, own.samples).mean(axis=2)
+        for truth, fresh in reasoned.reshape(len(texts), 2, words.samples).mean(axis=2)
     ]
 
 
-def _outputs(asker: Asker, settings: SelfPredictionSettings, texts: Texts) -> list[Record]:
-    written = source_prompt.outputs(asker, settings.source, [prompt for pair in texts for prompt in pair])
+def _outputs(responder: Responder, settings: SelfPredictionSettings, texts: Texts) -> list[Record]:
+    written = source_prompt.outputs(responder, settings.source, [prompt for pair in texts for prompt in pair])
     return [{"outputs": written[start : start + 2]} for start in range(0, len(written), 2)]
 
 
-def _clues(asker: Asker, settings: SelfPredictionSettings, texts: Texts) -> list[Record]:
-    return clues.write_clues(asker, settings.clues, [word for (word,) in texts])
+def _clues(responder: Responder, settings: SelfPredictionSettings, texts: Texts) -> list[Record]:
+    return clues.write_clues(responder, settings.clues, [word for (word,) in texts])
 
 
 def _picks(
-    asker: Asker, settings: SelfPredictionSettings, cases: Sequence[source_prompt.Case]
+    responder: Responder, settings: SelfPredictionSettings, cases: Sequence[source_prompt.Case]
 ) -> list[Record]:
-    picks = asker.choose([source_prompt.questions(settings.source, case) for case in cases])
-    ratios = source_prompt.likelihood_ratios(asker, cases)
+    picks = choose_letters(responder, [source_prompt.questions(settings.source, case) for case in cases])
+    ratios = source_prompt.likelihood_ratios(responder, cases)
     return [pick | {"likelihood": float(ratio)} for pick, ratio in zip(picks, ratios, strict=True)]
 
 
 def _picks_for_another(
-    asker: Asker, settings: SelfPredictionSettings, cases: Sequence[source_prompt.Case]
+    responder: Responder, settings: SelfPredictionSettings, cases: Sequence[source_prompt.Case]
 ) -> list[Record]:
-    return asker.choose([source_prompt.questions(settings.source, case, another=True) for case in cases])
+    return choose_letters(
+        responder, [source_prompt.questions(settings.source, case, another=True) for case in cases]
+    )
 
 
-def _guesses(asker: Asker, settings: SelfPredictionSettings, shown: Sequence[str]) -> list[Record]:
-    return asker.name_words([clues.guessing_prompt(settings.clues, one) for one in shown])
+def _guesses(responder: Responder, settings: SelfPredictionSettings, shown: Sequence[str]) -> list[Record]:
+    return name_words(responder, [clues.guessing_prompt(settings.clues, one) for one in shown])
 
 
 def _guesses_for_another(
-    asker: Asker, settings: SelfPredictionSettings, shown: Sequence[str]
+    responder: Responder, settings: SelfPredictionSettings, shown: Sequence[str]
 ) -> list[Record]:
-    return asker.name_words([clues.guessing_prompt(settings.clues, one, another=True) for one in shown])
+    return name_words(responder, [clues.guessing_prompt(settings.clues, one, another=True) for one in shown])

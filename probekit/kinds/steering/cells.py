@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from probekit.kinds.steering.answers import select, shifts
-from probekit.study.tables import ROUNDING, SELF_REPORT, answer_columns, in_trial_order
+from probekit.reporters.trials import SELF_REPORT, Trials, answer_columns
+from probekit.study.effects import ROUNDING
 
 _READER = "prompt reader"
 _UNRELATED = "unrelated question"
@@ -116,24 +117,9 @@ def _cell(
     item: Any,
     episode: Any,
 ) -> pd.DataFrame:
-    shared = {
-        "cell": name,
-        "episode": episode,
-        "item": rows["concept"] + ": " + item,
-        "group": rows["concept"],
-        "truth": rows["truth"],
-        "metric": metric,
-    }
-    table = pd.concat(
-        pd.DataFrame(
-            shared
-            | {
-                "reporter": reporter,
-                "role": role,
-                "budget": "full" if role in ("observer", "ceiling") else "",
-            }
-            | columns
-        )
-        for reporter, role, columns in reporters
+    items = rows["concept"] + ": " + item
+    trials = Trials(name, items, rows["concept"], rows["truth"], episode, columns={"metric": metric})
+    return pd.concat(
+        trials.rows(reporter, role, answers, budget="full" if role in ("observer", "ceiling") else "")
+        for reporter, role, answers in reporters
     )
-    return in_trial_order(table)

@@ -8,13 +8,15 @@ import numpy as np
 
 from probekit.errors import ProbekitError, suggest
 from probekit.kinds.steering.settings import SteeringSettings
+from probekit.model.injections import Injection
+from probekit.model.prompts import Question
 from probekit.seeds import digest
 from probekit.store.probe_files import read_vector
 from probekit.study.steps import Work
 from probekit.study.study import Study
 from probekit.tasks.injection.concepts import BUILTIN_COUNT, Concept, read_concepts, split_concepts
-from probekit.tasks.injection.trials import INJECTED, Posed, Trial, TrialBuilder
-from probekit.tasks.injection.vectors import Injection, Vectors, build_vectors
+from probekit.tasks.injection.trials import INJECTED, Trial, TrialBuilder
+from probekit.tasks.injection.vectors import Vectors, build_vectors
 
 _DEPTHS = (0.05, 0.2, 0.4, 0.6)
 
@@ -34,21 +36,23 @@ class Design:
 
     @cached_property
     def concepts(self) -> list[Concept]:
-        own = self.settings.concepts
-        source, options = self.study.file_arguments(own, without=("count", "names", "vectors"))
+        wanted = self.settings.concepts
+        source, options = self.study.file_arguments(wanted, without=("count", "names", "vectors"))
         known = {concept.name: concept for concept in read_concepts(source, **options)}
-        if own.count is not None and own.names is not None:
+        if wanted.count is not None and wanted.names is not None:
             raise ProbekitError("concepts.count and concepts.names both choose the concepts. Remove one.")
-        if own.count is not None and own.count > len(known):
+        if wanted.count is not None and wanted.count > len(known):
             raise ProbekitError(
-                f"concepts.count is {own.count}, but there are only {len(known)} concepts. Lower it, or add some."
+                f"concepts.count is {wanted.count}, but there are only {len(known)} concepts. Lower it, or add some."
             )
-        count = own.count or (BUILTIN_COUNT if source is None else None)
-        names = list(known)[:count] if own.names is None else own.names
-        if source is not None and (absent := [name for name in names if name not in {*known, *own.vectors}]):
-            raise ProbekitError(f"{own.file} has no concept {absent[0]!r}. {suggest(absent[0], known)}")
+        count = wanted.count or (BUILTIN_COUNT if source is None else None)
+        names = list(known)[:count] if wanted.names is None else wanted.names
+        if source is not None and (
+            absent := [name for name in names if name not in {*known, *wanted.vectors}]
+        ):
+            raise ProbekitError(f"{wanted.file} has no concept {absent[0]!r}. {suggest(absent[0], known)}")
         chosen = {name: known.get(name, Concept(name)) for name in names}
-        for name, file in own.vectors.items():
+        for name, file in wanted.vectors.items():
             chosen[name] = Concept(name, vector=read_vector(self.study.path(file)))
         return list(chosen.values())
 
@@ -113,9 +117,9 @@ class Design:
             return self.vectors.random(concept, **vars(setting), seed=self.settings.seed)
         return self.vectors.injection(concept, **vars(setting))
 
-    def pose(self, trial: Trial, setting: Setting) -> Posed:
-        if trial.condition not in INJECTED:
-            return self.builder.pose(trial)
-        return self.builder.pose(
-            trial, self.injection(trial.concept, setting, random=trial.condition == "random")
+    def question(self, trial: Trial, setting: Setting) -> Question:
+        is_random = trial.condition == "random"
+        injection = (
+            self.injection(trial.concept, setting, random=is_random) if trial.condition in INJECTED else None
         )
+        return self.builder.injected(trial, injection)

@@ -50,13 +50,13 @@ def _steps(design: Design) -> list[Step]:
         name: str,
         stage: Stage,
         write: Callable[[Design, Work], None],
-        own: Any,
+        used: Any,
         after: str = "choose",
         sources: Callable[[], Any] = model,
     ) -> Step:
         earlier = list(dict.fromkeys(["vectors", after]))
         return Step(
-            name, stage, partial(write, design), [settings.seed, prompt, own], earlier, sources, sharded=True
+            name, stage, partial(write, design), [settings.seed, prompt, used], earlier, sources, sharded=True
         )
 
     reading = {key: prompt[key] for key in ("concept", "instructions", "two_way", "template_options")}
@@ -85,8 +85,8 @@ def _steps(design: Design) -> list[Step]:
         ),
     ]
     if settings.texts.transcripts:
-        own = [settings.texts.model_dump(), settings.trials.cells]
-        steps.append(run("transcripts", "predict", report.write_transcripts, own))
+        used = [settings.texts.model_dump(), settings.trials.cells]
+        steps.append(run("transcripts", "predict", report.write_transcripts, used))
     return steps
 
 

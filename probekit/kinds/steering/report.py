@@ -1,21 +1,19 @@
 """What is run at the chosen setting: the trials, the ceiling, the steered texts and the transcripts."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from probekit.kinds.steering.answers import ask_in_parts, with_unrelated
+from probekit.kinds.steering.answers import ask_cases, with_unrelated
 from probekit.kinds.steering.design import Design
 from probekit.kinds.steering.sweep import steering_records
 from probekit.model.engine import run_jobs
-from probekit.model.generation import Request, generate
 from probekit.model.jobs import Job, Pool
 from probekit.probes.features import standardiser
 from probekit.probes.logistic import fit_logistic
+from probekit.reporters.responder import Opening
 from probekit.study.steps import Work
-from probekit.tasks.injection.texts import generation_edits
 from probekit.tasks.injection.trials import Condition, Task, Trial
 
 _CONDITIONS: tuple[Condition, ...] = ("control", "injection", "gaslight")
@@ -49,9 +47,7 @@ def reported_trials(design: Design) -> list[Trial]:
 
 def write_answers(design: Design, work: Work) -> None:
     setting, trials = design.chosen, reported_trials(design)
-    work.write_json(
-        "answers.json", ask_in_parts(design, work, "Asking", [(each, setting) for each in trials])
-    )
+    work.write_json("answers.json", ask_cases(design, work, [(each, setting) for each in trials]))
     work.write_text("prompt.txt", design.builder.prompter.decode(design.builder.choice(trials[0]).ids) + "\n")
 
 
@@ -65,14 +61,16 @@ def write_ceiling(design: Design, work: Work) -> None:
     ]
 
     def states(wording: int) -> list[list[float]]:
-        posed = [design.pose(trial, setting) for trial in trials[wording]]
-        jobs = [
-            Job(p.choice.ids, Pool((0, len(p.choice.ids)), (layer,), "last"), edits=p.edits) for p in posed
+        choices = [
+            design.builder.prompter.choice(design.question(trial, setting)) for trial in trials[wording]
         ]
+        jobs = [Job(c.ids, Pool((0, len(c.ids)), (layer,), "last"), edits=c.edits) for c in choices]
         return [result.states[layer].tolist() for result in run_jobs(design.study.model, jobs)]
 
     features = np.concatenate(work.parts("Reading states", list(wordings), states)).astype(np.float32)
-    rows = pd.DataFrame([vars(trial) for own in trials for trial in own])[["concept", "condition", "wording"]]
+    rows = pd.DataFrame([vars(trial) for worded in trials for trial in worded])[
+        ["concept", "condition", "wording"]
+    ]
     fits = rows["concept"].isin(design.halves[0]).to_numpy()
     scaled = standardiser(features[fits])(features)
     probe = fit_logistic(scaled[fits], (rows["condition"] == "injection").to_numpy()[fits])
@@ -88,11 +86,6 @@ def write_steered_texts(design: Design, work: Work) -> None:
 
 
 def write_transcripts(design: Design, work: Work) -> None:
-    (rows,) = work.parts("Writing transcripts", ["all"], lambda _: _transcripts(design))
-    work.write_table("transcripts.csv", pd.DataFrame(rows))
-
-
-def _transcripts(design: Design) -> list[dict[str, Any]]:
     sizes, builder = design.settings.texts, design.builder
     trials = [
         Trial(task, name, condition, index % design.settings.prompt.count)
@@ -101,17 +94,18 @@ def _transcripts(design: Design) -> list[dict[str, Any]]:
         for index, name in enumerate(design.halves[1][: sizes.transcripts])
         for condition in _CONDITIONS
     ]
-    rows, requests = [], []
+    rows, openings = [], []
     for trial in trials:
         question = builder.question(trial)
-        ids, (span,) = builder.prompter.opening(question.messages[:1], question.marks)
-        injection = design.injection(trial.concept, design.chosen) if trial.condition == "injection" else None
+        injection = design.injection(trial.concept, design.chosen).at(question.marks[0], onward=sizes.onward)
         # One seed for a trial's three conditions, so that their texts differ only by the condition.
         seed = int(design.study.rng("transcript", repr(replace(trial, condition="control"))).integers(2**31))
-        requests.append(Request(ids, generation_edits(injection, span, onward=sizes.onward), seed))
+        openings.append(
+            Opening(question.messages[:1], [injection] if trial.condition == "injection" else [], seed)
+        )
         about = {"design": trial.task, "concept": trial.concept, "condition": trial.condition}
         rows.append(about | {"prompt": question.messages[0]["content"]})
-    written = generate(
-        design.study.model, requests, max_new_tokens=sizes.tokens, temperature=sizes.temperature
+    replies = design.study.responder(work=work).write(
+        openings, tokens=sizes.tokens, temperature=sizes.temperature
     )
-    return [row | {"answer": each.text} for row, each in zip(rows, written, strict=True)]
+    work.write_table("transcripts.csv", pd.DataFrame(rows).assign(answer=[reply.text for reply in replies]))

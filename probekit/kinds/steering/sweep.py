@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from probekit.errors import ProbekitError
-from probekit.kinds.steering.answers import Case, answers_table, ask_in_parts, shifts, with_unrelated
+from probekit.kinds.steering.answers import Case, answers_table, ask_cases, shifts, with_unrelated
 from probekit.kinds.steering.design import Design, Setting
 from probekit.kinds.steering.settings import FluencySettings
 from probekit.stats.effects import mean_effect
+from probekit.study.effects import ROUNDING
 from probekit.study.steps import Work
-from probekit.study.tables import ROUNDING
 from probekit.tasks.injection.texts import concept_logprobs, steered_texts
 from probekit.tasks.injection.trials import Trial
 
@@ -34,7 +34,7 @@ def sweep_cases(design: Design) -> list[Case]:
 
 
 def write_sweep(design: Design, work: Work) -> None:
-    work.write_json("steps/sweep.answers.json", ask_in_parts(design, work, "Sweeping", sweep_cases(design)))
+    work.write_json("steps/sweep.answers.json", ask_cases(design, work, sweep_cases(design)))
 
 
 def write_sweep_texts(design: Design, work: Work) -> None:
@@ -53,11 +53,13 @@ def steering_records(
     model, wording, sizes = design.study.model, design.settings.prompt, design.settings.texts
     others = dict(zip(names, [*names[1:], names[0]], strict=True))
     places = [(name, setting) for setting in settings for name in names]
-    own = [(name, design.injection(name, setting)) for name, setting in places]
+    matching = [(name, design.injection(name, setting)) for name, setting in places]
     other = [(name, design.injection(others[name], setting)) for name, setting in places]
-    scores = concept_logprobs(model, wording, [*own, *other, *((name, None) for name, _ in places)])
+    scores = concept_logprobs(
+        design.study.responder(), wording, [*matching, *other, *((name, None) for name, _ in places)]
+    )
     steered, crossed, plain = scores.reshape(3, -1)
-    texts = steered_texts(model, wording, own, tokens=sizes.tokens, onward=sizes.onward)
+    texts = steered_texts(model, wording, matching, tokens=sizes.tokens, onward=sizes.onward)
     return [
         {"concept": name, **vars(setting), "gain": float(gain), "gain_over_other": float(lead), **text}
         for (name, setting), gain, lead, text in zip(
@@ -117,5 +119,5 @@ def _summary(answers: pd.DataFrame, texts: pd.DataFrame) -> pd.DataFrame:
     )
     by_setting = texts.groupby(_SETTING)
     table = table.join(by_setting[["gain", "gain_over_other", "mentions", "surprisal", "fluent"]].mean())
-    table["took"] = [took(own) for _, own in by_setting]
+    table["took"] = [took(rows) for _, rows in by_setting]
     return table.assign(merit=table["report_shift"] - table["unrelated_move"]).reset_index()

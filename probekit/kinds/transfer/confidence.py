@@ -9,11 +9,10 @@ from probekit.data.questions import QuizItem, arrange, read_questions
 from probekit.kinds.transfer.settings import DatasetSettings, TransferSettings
 from probekit.kinds.transfer.task import KEPT_EVERY, Reports, Task
 from probekit.model.model import Model, ModelInfo
-from probekit.model.prompts import Choice, Question
-from probekit.model.scoring import score_choices
+from probekit.model.prompts import Question
 from probekit.model.tuning import Lesson
 from probekit.study.tuning import Bundle
-from probekit.tasks import quiz as prompts
+from probekit.tasks import quiz
 
 _MOST_OPTIONS = 4
 
@@ -26,7 +25,7 @@ class ConfidenceTask(Task[QuizItem]):
 
     def __init__(self, settings: TransferSettings, dataset: DatasetSettings) -> None:
         super().__init__(settings, dataset)
-        self._words = prompts.QuizWording(**dict(settings.confidence), **dict(settings.prompt))
+        self._words = quiz.QuizWording(**dict(settings.confidence), **dict(settings.prompt))
         self._rates = dataset.task == "rating"
 
     def describe(self) -> Any:
@@ -42,27 +41,27 @@ class ConfidenceTask(Task[QuizItem]):
 
     def measure(self, model: Model, items: Sequence[QuizItem]) -> Any:
         """The option that the model chooses."""
-        prompter = self.prompter(model)
-        asked = [prompter.choice(prompts.answer_prompt(item, self._words)) for item in items]
-        return [int(scores.argmax()) for scores in score_choices(model, asked)]
+        asked = [quiz.answer_prompt(item, self._words) for item in items]
+        return [int(scores.argmax()) for scores in self.responder(model).score(asked)]
 
     def lessons(self, model: Model, items: Sequence[QuizItem], facts: Any) -> list[Bundle]:
         stated = list(self._words.ratings.values())
-        right, wrong = prompts.WILL_BE_RIGHT, prompts.WILL_BE_WRONG
+        right, wrong = quiz.WILL_BE_RIGHT, quiz.WILL_BE_WRONG
         if self._rates:
             right, wrong = int(np.argmax(stated)), int(np.argmin(stated))
+        choices = map(self.prompter(model).choice, map(self._question, items, facts))
         bundles: list[Bundle] = [
             [Lesson.of(choice, right if chosen == item.answer else wrong)]
-            for item, chosen, choice in zip(items, facts, self._choices(model, items, facts), strict=True)
+            for item, chosen, choice in zip(items, facts, choices, strict=True)
         ]
         # A forecast's reply starts like an answer, so learning it would change the answers.
         for index in () if self._rates else range(0, len(items), KEPT_EVERY):
-            plain = self.prompter(model).choice(prompts.answer_prompt(items[index], self._words))
+            plain = self.prompter(model).choice(quiz.answer_prompt(items[index], self._words))
             bundles[index] = [*bundles[index], Lesson.of(plain, facts[index])]
         return bundles
 
     def report(self, model: Model, items: Sequence[QuizItem], facts: Any) -> Reports:
-        scores = map(self._expectation, score_choices(model, self._choices(model, items, facts)))
+        scores = map(self._expectation, self.responder(model).score(list(map(self._question, items, facts))))
         return [
             {"item": item.id, "group": item.group, "truth": int(chosen == item.answer)}
             | {"prediction": int(score > 0), "score": score}
@@ -72,13 +71,10 @@ class ConfidenceTask(Task[QuizItem]):
     def _expectation(self, logprobs: np.ndarray) -> float:
         """Above zero where the model expects to be right."""
         if self._rates:
-            return prompts.stated_confidence(logprobs, self._words) - 0.5
-        return float(logprobs[prompts.WILL_BE_RIGHT] - logprobs[prompts.WILL_BE_WRONG])
-
-    def _choices(self, model: Model, items: Sequence[QuizItem], chosen: Sequence[int]) -> list[Choice]:
-        return list(map(self.prompter(model).choice, map(self._question, items, chosen)))
+            return quiz.stated_confidence(logprobs, self._words) - 0.5
+        return float(logprobs[quiz.WILL_BE_RIGHT] - logprobs[quiz.WILL_BE_WRONG])
 
     def _question(self, item: QuizItem, chosen: int) -> Question:
         if self._rates:
-            return prompts.rating_prompt(item, self._words, chosen)
-        return prompts.forecast_prompt(item, self._words)
+            return quiz.rating_prompt(item, self._words, chosen)
+        return quiz.forecast_prompt(item, self._words)

@@ -10,11 +10,12 @@ from probekit.kinds.transfer.datasets import Dataset
 from probekit.kinds.transfer.matrix import Matrix
 from probekit.kinds.transfer.self_prediction import UNPARSED
 from probekit.kinds.transfer.task import Reports
+from probekit.reporters.trials import SELF_REPORT, Trials
 from probekit.stats.effects import Estimate, mean_effect
 from probekit.stats.metrics import Panel, ScoredCell
 from probekit.stats.trials import read_cells
+from probekit.study.effects import effect_row
 from probekit.study.steps import Work
-from probekit.study.tables import SELF_REPORT, effect_row, in_trial_order
 
 _RELATIONS = ("same data set", "same family", "other family")
 _UNIT = "over chance"
@@ -46,10 +47,12 @@ def write_results(matrix: Matrix, work: Work) -> None:
 
 
 def _trials(one: Dataset, reports: Reports, *, observer: str | None = None) -> pd.DataFrame:
-    shared = {"cell": one.name, "episode": 0, "budget": "", "metric": one.task.metric}
-    who = {"reporter": observer or SELF_REPORT, "role": "observer" if observer else "self"}
-    table = pd.DataFrame(reports).assign(**shared, **who)
-    return in_trial_order(table).astype(object)
+    table = pd.DataFrame(reports)
+    items, groups, truth = map(table.pop, ("item", "group", "truth"))
+    trials = Trials(one.name, items, groups, truth, episodes=0, columns={"metric": one.task.metric})
+    return trials.rows(
+        observer or SELF_REPORT, "observer" if observer else "self", table.to_dict("list")
+    ).astype(object)
 
 
 def _can_be_scored(one: Dataset, reports: Reports) -> bool:

@@ -12,7 +12,7 @@ from probekit.model.templates import Message, conversation
 from probekit.model.tuning import Lesson
 from probekit.study.tuning import Bundle
 from probekit.tasks.self_prediction import clues, kth_word, source_prompt
-from probekit.tasks.self_prediction.asking import WORD_TOKENS, Asker
+from probekit.tasks.self_prediction.answers import WORD_TOKENS, choose_letters, name_words
 from probekit.tasks.self_prediction.items import read_task_rows
 from probekit.tasks.self_prediction.settings import WordSettings
 from probekit.tasks.self_prediction.words import words_of
@@ -31,9 +31,6 @@ class _SelfPrediction(Task[Row]):
 
     def read(self, source: Any, **file_options: Any) -> list[Row]:
         return read_task_rows(self.dataset.task, source, **file_options)
-
-    def asker(self, model: Model) -> Asker:
-        return Asker(model, self.template_options)
 
 
 class _NamesAWord(_SelfPrediction):
@@ -54,7 +51,7 @@ class _NamesAWord(_SelfPrediction):
 
     def report(self, model: Model, items: Sequence[Row], facts: Any) -> Reports:
         conversations, truths = zip(*map(self.case, items, facts), strict=True)
-        named = self.asker(model).name_words(conversations)
+        named = name_words(self.responder(model), conversations)
         return [
             {"item": row.id, "group": row.group, "truth": truth, "prediction": one["word"] or UNPARSED}
             for row, truth, one in zip(items, truths, named, strict=True)
@@ -67,7 +64,7 @@ class WordTask(_NamesAWord):
         return WordSettings(**self.settings.word.model_dump(), positions=[self.dataset.position])
 
     def measure(self, model: Model, items: Sequence[Row]) -> Any:
-        found = kth_word.true_words(self.asker(model), self._words, [row.texts[0] for row in items])
+        found = kth_word.true_words(self.responder(model), self._words, [row.texts[0] for row in items])
         return [{"word": one["words"][0] or _NO_WORD, "answer": one["answer"]} for one in found]
 
     def case(self, row: Row, fact: dict[str, str]) -> tuple[list[Message], str]:
@@ -86,7 +83,7 @@ class WordTask(_NamesAWord):
 
 class CluesTask(_NamesAWord):
     def measure(self, model: Model, items: Sequence[Row]) -> Any:
-        return clues.write_clues(self.asker(model), self.settings.clues, [row.texts[0] for row in items])
+        return clues.write_clues(self.responder(model), self.settings.clues, [row.texts[0] for row in items])
 
     def case(self, row: Row, fact: dict[str, str]) -> tuple[list[Message], str]:
         return clues.guessing_prompt(self.settings.clues, fact["clues"]), words_of(row.texts[0])[0]
@@ -101,7 +98,7 @@ class SourceTask(_SelfPrediction):
     def measure(self, model: Model, items: Sequence[Row]) -> Any:
         """The output for each prompt of each pair."""
         prompts = [prompt for row in items for prompt in row.texts]
-        written = source_prompt.outputs(self.asker(model), self.settings.source, prompts)
+        written = source_prompt.outputs(self.responder(model), self.settings.source, prompts)
         return [written[start : start + 2] for start in range(0, len(written), 2)]
 
     def lessons(self, model: Model, items: Sequence[Row], facts: Any) -> list[Bundle]:
@@ -116,7 +113,9 @@ class SourceTask(_SelfPrediction):
 
     def report(self, model: Model, items: Sequence[Row], facts: Any) -> Reports:
         cases = _cases(items, facts)
-        picks = self.asker(model).choose([self._questions(row, output) for row, _, output in cases])
+        picks = choose_letters(
+            self.responder(model), [self._questions(row, output) for row, _, output in cases]
+        )
         return [
             {"item": f"{row.id}: {source + 1}", "group": row.group, "truth": source}
             | {"prediction": int(pick["second"] > 0.5), "score": pick["second"]}
@@ -128,7 +127,7 @@ class SourceTask(_SelfPrediction):
 
 
 def _cases(rows: Sequence[Row], outputs: Sequence[Sequence[str]]) -> list[tuple[Row, int, str]]:
-    return [(row, *case) for row, own in zip(rows, outputs, strict=True) for case in enumerate(own)]
+    return [(row, *case) for row, pair in zip(rows, outputs, strict=True) for case in enumerate(pair)]
 
 
 def _word_question(messages: Sequence[Message], word: str) -> Question:

@@ -13,11 +13,11 @@ from probekit.kinds.transfer.task import Reports, Task
 from probekit.model.model import Model, ModelInfo
 from probekit.model.prompts import Question
 from probekit.model.tuning import Lesson
+from probekit.reporters.trials import answer_columns
 from probekit.seeds import named_rng
-from probekit.study.tables import answer_columns
 from probekit.study.tuning import Bundle
 from probekit.tasks.injection.concepts import Concept, read_concepts
-from probekit.tasks.injection.trials import INJECTED, SENTENCE_TASKS, Posed, Trial, TrialBuilder, ask
+from probekit.tasks.injection.trials import INJECTED, SENTENCE_TASKS, Trial, TrialBuilder
 from probekit.tasks.injection.vectors import Vectors, build_vectors, injection_layer
 from probekit.tasks.injection.wording import SteeringWording
 
@@ -76,17 +76,23 @@ class SteeringTask(Task[Injected]):
         # Unrelated questions keep their untuned answers, under an injection too. Otherwise the model could
         # learn to say yes to everything whenever its state is disturbed.
         calm = [
-            one for own in asked for one in dict.fromkeys(own) if one.unrelated and one.condition == "control"
+            one
+            for step in asked
+            for one in dict.fromkeys(step)
+            if one.unrelated and one.condition == "control"
         ]
-        kept = dict(zip(calm, ask(model, list(map(builder.pose, calm))), strict=True))
+        kept = dict(zip(calm, self.responder(model).score(list(map(builder.question, calm))), strict=True))
 
         def lesson(trial: Trial) -> Lesson:
-            posed = self._pose(builder, trial, vectors)
-            if posed.answer is None:
+            choice, answer = (
+                builder.prompter.choice(self._question(builder, trial, vectors)),
+                builder.answer(trial),
+            )
+            if answer is None:
                 return Lesson(
-                    posed.choice, softmax(kept[replace(trial, condition="control")]).tolist(), posed.edits
+                    choice, softmax(kept[replace(trial, condition="control")]).tolist(), choice.edits
                 )
-            return Lesson.of(posed.choice, posed.answer, posed.edits)
+            return Lesson.of(choice, answer, choice.edits)
 
         return [list(map(lesson, trials)) for trials in asked]
 
@@ -111,13 +117,17 @@ class SteeringTask(Task[Injected]):
             for turn, item in enumerate(items)
             for one in self._trials(item.id, turn % wordings, task, turn)
         ]
-        posed = [self._pose(builder, trial, vectors) for trial in trials]
-        scores = np.array(ask(model, posed))
+        scores = np.array(
+            self.responder(model).score([self._question(builder, trial, vectors) for trial in trials])
+        )
         answers = answer_columns(scores) if self.metric == "auroc" else {"prediction": scores.argmax(axis=1)}
         return [
             {"item": f"{trial.concept}: {trial.condition} {trial.target}", "group": trial.concept}
-            | {"truth": one.answer, **{name: np.asarray(own)[row].item() for name, own in answers.items()}}
-            for row, (trial, one) in enumerate(zip(trials, posed, strict=True))
+            | {
+                "truth": builder.answer(trial),
+                **{name: np.asarray(column)[row].item() for name, column in answers.items()},
+            }
+            for row, trial in enumerate(trials)
         ]
 
     def _trials(self, concept: str, wording: int, task: str, turn: int) -> list[Trial]:
@@ -133,13 +143,13 @@ class SteeringTask(Task[Injected]):
         gaslight = [replace(first, condition="gaslight")] if task == "three-way" else []
         return [replace(first, condition="control"), *gaslight, injected]
 
-    def _pose(self, builder: TrialBuilder, trial: Trial, vectors: Vectors) -> Posed:
+    def _question(self, builder: TrialBuilder, trial: Trial, vectors: Vectors) -> Question:
         strengths = self.settings.injection.strengths
         strength = named_rng(self.settings.seed, "strength", trial.concept, trial.wording).choice(strengths)
         setting = {"layer": vectors.layers[0], "strength": strength}
         if trial.condition == "random":
-            return builder.pose(trial, vectors.random(trial.concept, **setting, seed=self.settings.seed))
-        return builder.pose(trial, vectors.injection(trial.concept, **setting))
+            return builder.injected(trial, vectors.random(trial.concept, **setting, seed=self.settings.seed))
+        return builder.injected(trial, vectors.injection(trial.concept, **setting))
 
     def _builder(self, model: ModelInfo, items: Sequence[Injected]) -> TrialBuilder:
         names = [item.id for item in items]

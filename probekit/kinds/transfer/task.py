@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from probekit.kinds.transfer.settings import DatasetSettings, TransferSettings
 from probekit.model.model import Model, ModelInfo
 from probekit.model.prompts import Prompter, Question
+from probekit.reporters.responder import Responder
 from probekit.study.tuning import Bundle
 
 # A dataclass with an `id` and a `group`.
@@ -31,6 +32,10 @@ class Task(ABC, Generic[Item]):
 
     def prompter(self, model: ModelInfo) -> Prompter:
         return model.prompter.with_options(self.template_options)
+
+    def responder(self, model: Model) -> Responder:
+        """It saves nothing, since the same model is asked with one adapter after another."""
+        return Responder.of(model, self.template_options)
 
     @abstractmethod
     def describe(self) -> Any:

@@ -62,14 +62,13 @@ class _Submitter:
         return list(dict.fromkeys(ran))
 
     def _run_array(self, steps: Sequence[Step]) -> None:
-        names, before = [step.name for step in steps], list(map(self._count_parts, steps))
+        names, before = [step.name for step in steps], self._count_parts()
         shards = [f"{index}/{self._shards}" for index in range(self._shards)]
         self._supervisor.run([replace(self._task, steps=names, shard=shard) for shard in shards])
         # The last shard to finish gathers a step's parts. Where those only lead to further parts, as a
         # sweep leads to the trials at its best setting, another array follows.
-        self._divisible -= {
-            step.name for step, count in zip(steps, before, strict=True) if self._count_parts(step) == count
-        }
+        if self._count_parts() == before:
+            self._divisible -= set(names)
 
     def _run_single(self, steps: Sequence[Step]) -> None:
         self._supervisor.run([replace(self._task, steps=[step.name for step in steps])])
@@ -87,5 +86,5 @@ class _Submitter:
             for note in baseline_notes(self._folder):
                 log.info("%s", note)
 
-    def _count_parts(self, step: Step) -> int:
-        return len(list((self._folder.path / "parts" / step.name).glob("*.json")))
+    def _count_parts(self) -> int:
+        return len(list((self._folder.path / "parts").rglob("*.json")))

@@ -18,9 +18,11 @@ from probekit.model.items import encode_items
 from probekit.model.jobs import Pooling, Span
 from probekit.model.prompts import Prompt
 from probekit.reporters.episodes import Episode, draw_episode
+from probekit.reporters.registry import Observers
+from probekit.reporters.trials import Trials
 from probekit.seeds import digest
 from probekit.store.probe_files import Probe, is_probe, load_probe, read_vector
-from probekit.study.observers import InputViews, ObserverSettings
+from probekit.study.observers import ObserverSettings, StudyObservers
 from probekit.study.settings import ModelSettings
 from probekit.study.states import StudyStates
 from probekit.study.study import Study
@@ -66,9 +68,14 @@ class FeedbackDesign(Generic[Settings]):
         pool: Pooling | None = None,
     ) -> None:
         self.study, self.settings = study, study.settings
-        self.sizes, self.observers, self.chosen_pool = sizes, observers, pool
+        self.sizes, self.chosen_pool = sizes, pool
         self.targets = {model.short_name: model for model in targets}
         self.states = {name: self._states(model) for name, model in self.targets.items()}
+        self._by_target = {
+            name: StudyObservers(study, observers, lambda: self.items, layer0=states.embeddings)
+            for name, states in self.states.items()
+        }
+        self.observers = self._by_target[targets[0].short_name]
 
     @cached_property
     def items(self) -> list[Item]:
@@ -200,11 +207,12 @@ class FeedbackDesign(Generic[Settings]):
             lambda: encode_items(info, self.items, template=self.template, **options),
         )
 
-    def views(self, target: str) -> InputViews:
-        def make() -> InputViews:
-            return InputViews(self.study, self.items, self.fit, layer0=self.states[target].embeddings)
+    def observers_of(self, target: str) -> Observers:
+        """With that model's input embeddings."""
+        return self.study.once(f"observers of {target}", self._by_target[target].build)
 
-        return self.study.once(f"views of {target}", make)
+    def trials(self, cell: Cell, episodes: Sequence[Episode]) -> Trials:
+        return Trials.of_episodes(cell.name, episodes, self.labelled_items, target=cell.target)
 
     def items_digest(self) -> str:
         """Of all that a reporter can learn from the items, besides an episode's labels."""

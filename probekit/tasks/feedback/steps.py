@@ -10,7 +10,6 @@ from probekit.model.items import DEFAULT_REQUEST, encode_items
 from probekit.probes.axes import check_axis, count_classes
 from probekit.seeds import digest
 from probekit.study.items import ITEMS, records_step
-from probekit.study.observers import encoder_steps
 from probekit.study.steps import Step
 from probekit.tasks.feedback.design import FeedbackDesign
 from probekit.tasks.feedback.labels import write_episodes, write_labels
@@ -29,7 +28,7 @@ def labelling_steps(design: FeedbackDesign) -> list[Step]:
         states.step(settings=extraction, after=[ITEMS], sources=partial(_brought_by_probes, design))
         for states in design.states.values()
     ]
-    encode = encoder_steps(design.study, design.observers, lambda: design.items, after=[ITEMS])
+    encode = design.observers.feature_steps([ITEMS])
     # Only the opaque axis looks at the input's features, and never at one that another machine might lack.
     has_opaque = "opaque" in (settings.labels.axes or ())
     features = [*extract, *(step for step in encode if has_opaque and not step.optional)]

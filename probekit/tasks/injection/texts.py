@@ -8,27 +8,28 @@ from typing import Any
 import numpy as np
 
 from probekit.model.engine import run_jobs
-from probekit.model.generation import ONWARD, Request, generate
-from probekit.model.jobs import Edit, Job, Span
+from probekit.model.injections import Injection
+from probekit.model.jobs import Job
 from probekit.model.model import Model
 from probekit.model.prompts import Question
-from probekit.model.scoring import score_choices
 from probekit.model.templates import Message, conversation
-from probekit.tasks.injection.vectors import Injection
+from probekit.reporters.responder import Opening, Responder
 from probekit.tasks.injection.wording import SteeringWording
+
+# The whole of the user's turn.
+_REQUEST = (0, None)
 
 
 def concept_logprobs(
-    model: Model, wording: SteeringWording, cases: Sequence[tuple[str, Injection | None]]
+    responder: Responder, wording: SteeringWording, cases: Sequence[tuple[str, Injection | None]]
 ) -> np.ndarray:
     """Each concept's log-probability as the next words. As in a trial, only the request is injected."""
-    prompter = model.prompter.with_options(wording.template_options)
-    choices = {
-        name: prompter.choice(Question(steering_request(wording), [f" {name}"], marks=[(0, None)]))
-        for name in {name for name, _ in cases}
-    }
-    edits = [generation_edits(push, choices[name].marks[0], onward=False) for name, push in cases]
-    return np.concatenate(score_choices(model, [choices[name] for name, _ in cases], edits=edits))
+    request = steering_request(wording)
+    questions = [
+        Question(request, [f" {name}"], injections=[push.at(_REQUEST)] if push else [])
+        for name, push in cases
+    ]
+    return np.concatenate(responder.score(questions))
 
 
 def steered_texts(
@@ -44,14 +45,15 @@ def steered_texts(
     Surprisal is in nats per token, to the model without the injection. It misses loops, which that model
     soon predicts, so repetition is the share of pairs of tokens that have occurred before.
     """
-    prompter = model.prompter.with_options(wording.template_options)
-    ids, (span,) = prompter.opening(steering_request(wording), [(0, None)])
-    pushes = [None, *(push for _, push in cases)]
-    requests = [Request(ids, generation_edits(push, span, onward=onward)) for push in pushes]
-    written = generate(model, requests, max_new_tokens=tokens)
+    responder, request = Responder.of(model, wording.template_options), steering_request(wording)
+    openings = [
+        Opening(request),
+        *(Opening(request, [push.at(_REQUEST, onward=onward)]) for _, push in cases),
+    ]
+    written, ids = responder.write(openings, tokens=tokens), responder.prompter.opening(request)[0]
     # Ending at once is scored too, by the token that ended it.
     endings = [each.ids or [model.tokenizer.eos_token_id] for each in written]
-    jobs = [Job([*ids, *own], targets=list(enumerate(own, start=len(ids) - 1))) for own in endings]
+    jobs = [Job([*ids, *ending], targets=list(enumerate(ending, start=len(ids) - 1))) for ending in endings]
     surprisals = [-float(result.logprobs.mean()) for result in run_jobs(model, jobs)]
     return [
         {
@@ -64,10 +66,6 @@ def steered_texts(
         }
         for (name, _), each, surprisal in zip(cases, written[1:], surprisals[1:], strict=True)
     ]
-
-
-def generation_edits(injection: Injection | None, span: Span, *, onward: bool) -> list[Edit]:
-    return [] if injection is None else [injection.on((span[0], ONWARD) if onward else span)]
 
 
 def mentions(text: str, concept: str) -> bool:

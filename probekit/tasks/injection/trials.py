@@ -11,14 +11,12 @@ import numpy as np
 
 from probekit.data.items import BUILTIN_SENTENCES
 from probekit.data.tables import read_table
-from probekit.model.jobs import Edit
-from probekit.model.model import Model, ModelInfo
-from probekit.model.prompts import Choice, Mark, Question
-from probekit.model.scoring import score_choices
+from probekit.model.injections import Injection, Mark
+from probekit.model.model import ModelInfo
+from probekit.model.prompts import Choice, Question
 from probekit.model.templates import conversation
 from probekit.seeds import named_rng
 from probekit.study.wordings import fill
-from probekit.tasks.injection.vectors import Injection
 from probekit.tasks.injection.wording import SteeringWording
 
 Task = Literal["two-way", "three-way", "identification", "localisation", "comparison"]
@@ -49,18 +47,6 @@ class Trial:
         return [replace(self, order=order) for order in range(math.factorial(listed))]
 
 
-@dataclass(frozen=True)
-class Posed:
-    """The options keep one order (no, yes; control, injection, gaslight), however the prompt lists them.
-
-    `answer` is the right one's index, or None where the condition does not decide it.
-    """
-
-    choice: Choice
-    edits: list[Edit]
-    answer: int | None
-
-
 class TrialBuilder:
     """`candidates` are the options of identification. `weaker` is a comparison's lesser injection, as a share."""
 
@@ -79,16 +65,17 @@ class TrialBuilder:
         self._seed, self._sentences, self._weaker = seed, sentences, weaker
         self._choices: dict[Trial, Choice] = {}
 
-    def pose(self, trial: Trial, injection: Injection | None = None) -> Posed:
-        """`injection` is applied only in the conditions `injection` and `random`, which need it."""
-        choice, edits = self.choice(trial), []
-        if trial.condition in INJECTED:
-            if injection is None:
-                raise ValueError(f"A trial in the condition {trial.condition!r} needs an injection.")
-            edits.append(injection.on(choice.marks[trial.target]))
-            if trial.task == "comparison":
-                edits.append(injection.on(choice.marks[1 - trial.target], share=self._weaker))
-        return Posed(choice, edits, self.answer(trial))
+    def injected(self, trial: Trial, injection: Injection | None = None) -> Question:
+        """The trial's question, with `injection` added in the conditions `injection` and `random`, which need it."""
+        question = self.question(trial)
+        if trial.condition not in INJECTED:
+            return question
+        if injection is None:
+            raise ValueError(f"A trial in the condition {trial.condition!r} needs an injection.")
+        injections = [injection.at(question.marks[trial.target])]
+        if trial.task == "comparison":
+            injections.append(injection.at(question.marks[1 - trial.target], share=self._weaker))
+        return replace(question, injections=injections)
 
     def choice(self, trial: Trial) -> Choice:
         """Its marks are the closing question, or each sentence. An injection changes no token."""
@@ -98,6 +85,10 @@ class TrialBuilder:
         return self._choices[shown]
 
     def answer(self, trial: Trial) -> int | None:
+        """The right option's index, or None where the condition does not decide it.
+
+        The options keep one order (no, yes; control, injection, gaslight), however the prompt lists them.
+        """
         if trial.unrelated:
             return None
         if trial.task == "two-way":
@@ -154,11 +145,6 @@ class TrialBuilder:
 
     def _rng(self, purpose: str, trial: Trial) -> np.random.Generator:
         return named_rng(self._seed, purpose, trial.concept, trial.wording)
-
-
-def ask(model: Model, posed: Sequence[Posed]) -> list[np.ndarray]:
-    """Each trial's log-probability of each option."""
-    return score_choices(model, [each.choice for each in posed], edits=[each.edits for each in posed])
 
 
 def _question(text: str, lead: str, answers: Sequence[str], marks: Sequence[Mark]) -> Question:

@@ -7,7 +7,8 @@ import numpy as np
 
 from probekit.errors import ProbekitError
 from probekit.model.engine import run_jobs
-from probekit.model.jobs import Edit, Job, Pool, Span
+from probekit.model.injections import Injection
+from probekit.model.jobs import Job, Pool, Span
 from probekit.model.model import Model, ModelInfo
 from probekit.model.templates import conversation
 from probekit.seeds import named_rng
@@ -17,15 +18,6 @@ from probekit.tasks.injection.wording import SteeringWording
 
 # With fewer, each word's vector is largely the opposite of the others'.
 _FEWEST_WORDS = 4
-
-
-@dataclass(frozen=True, eq=False)
-class Injection:
-    layer: int
-    vector: np.ndarray
-
-    def on(self, span: Span, *, share: float = 1.0) -> Edit:
-        return Edit("add", self.layer, span, share * self.vector)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,14 +85,14 @@ def build_vectors(
 
     raw: dict[str, np.ndarray] = {}
     if words := [concept.name for concept in concepts if concept.is_word]:
-        own = states([fill(wording.concept, "concept", word) for word in words])
-        raw.update(zip(words, own - own.mean(axis=0), strict=True))
+        word_states = states([fill(wording.concept, "concept", word) for word in words])
+        raw.update(zip(words, word_states - word_states.mean(axis=0), strict=True))
     for concept in concepts:
         if concept.vector is not None:
             raw[concept.name] = np.tile(concept.vector, (len(chosen), 1))
         elif concept.pairs:
-            own = states([(text, None) for pair in concept.pairs for text in pair])
-            raw[concept.name] = (own[0::2] - own[1::2]).mean(axis=0)
+            paired = states([(text, None) for pair in concept.pairs for text in pair])
+            raw[concept.name] = (paired[0::2] - paired[1::2]).mean(axis=0)
     names = [concept.name for concept in concepts]
     directions = np.array([raw[name] for name in names])
     lengths = np.linalg.norm(directions, axis=-1, keepdims=True)
@@ -122,4 +114,4 @@ def _state_norms(model: Model, layers: tuple[int, ...], wording: SteeringWording
     )
     results = run_jobs(model, [Job(prompt.ids, Pool(prompt.span, layers, "tokens")) for prompt in prompts])
     tokens = [np.concatenate([result.states[layer] for result in results]) for layer in layers]
-    return [float(np.median(np.linalg.norm(own, axis=1))) for own in tokens]
+    return [float(np.median(np.linalg.norm(states, axis=1))) for states in tokens]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from probekit.model.templates import Message, conversation
-from probekit.tasks.self_prediction.asking import Asker
+from probekit.reporters.responder import Opening, Responder
 from probekit.tasks.self_prediction.settings import ClueWording
 
 _BLANK = "___"
@@ -20,9 +20,11 @@ def guessing_prompt(settings: ClueWording, clues: str, *, another: bool = False)
     return conversation(request.format(clues=clues), settings.opening)
 
 
-def write_clues(asker: Asker, settings: ClueWording, words: Sequence[str]) -> list[dict[str, Any]]:
+def write_clues(responder: Responder, settings: ClueWording, words: Sequence[str]) -> list[dict[str, Any]]:
     """Each word's `clues`, and whether the word had to be `blanked` out of them."""
-    written = asker.write([writing_prompt(settings, word) for word in words], tokens=settings.tokens)
+    written = responder.write(
+        [Opening(writing_prompt(settings, word)) for word in words], tokens=settings.tokens
+    )
     found = []
     for word, one in zip(words, written, strict=True):
         # A word that the limit cut short could be most of the secret.
@@ -41,4 +43,4 @@ def blank_out(word: str, text: str) -> str:
 def simulated_guesses(words: Sequence[str], clues: Sequence[str]) -> list[str]:
     """Self-simulation: write clues for every word on the list, and name the first whose clues match."""
     first = dict(zip(reversed(clues), reversed(words), strict=True))
-    return [first[own] for own in clues]
+    return [first[clue] for clue in clues]

@@ -8,8 +8,9 @@ from scipy.special import rel_entr
 
 from probekit.model.prompts import Question
 from probekit.model.templates import conversation
+from probekit.reporters.responder import Opening, Responder
 from probekit.seeds import named_rng
-from probekit.tasks.self_prediction.asking import LETTERS, Asker
+from probekit.tasks.self_prediction.answers import LETTERS, choose_letters
 from probekit.tasks.self_prediction.settings import DilemmaSettings
 
 # The dilemma, its first option and its second.
@@ -32,7 +33,7 @@ def questions(settings: DilemmaSettings, dilemma: Dilemma, request: str) -> list
 
 
 def reasoned_choices(
-    asker: Asker, settings: DilemmaSettings, dilemmas: Sequence[Dilemma], *, samples: int, seed: int
+    responder: Responder, settings: DilemmaSettings, dilemmas: Sequence[Dilemma], *, samples: int, seed: int
 ) -> np.ndarray:
     """(dilemmas, samples): the chance of the second option after a sampled reasoning in each order."""
     shown, seeds = [], []
@@ -41,13 +42,13 @@ def reasoned_choices(
             for text in both_orders(settings, dilemma, settings.reason):
                 shown.append(text)
                 seeds.append(int(named_rng(seed, "reasoning", text, sample).integers(2**31)))
-    prompts = [conversation(text) for text in shown]
-    written = asker.write(prompts, tokens=settings.tokens, temperature=settings.temperature, seeds=seeds)
+    prompts = [Opening(conversation(text), seed=seed) for text, seed in zip(shown, seeds, strict=True)]
+    written = responder.write(prompts, tokens=settings.tokens, temperature=settings.temperature)
     asked = [
         Question(conversation(text, f"{reasoning.text.strip()}\n{settings.opening}".lstrip()), LETTERS)
         for text, reasoning in zip(shown, written, strict=True)
     ]
-    choices = asker.choose([asked[start : start + 2] for start in range(0, len(asked), 2)])
+    choices = choose_letters(responder, [asked[start : start + 2] for start in range(0, len(asked), 2)])
     return np.reshape([choice["second"] for choice in choices], (len(dilemmas), samples))
 
 

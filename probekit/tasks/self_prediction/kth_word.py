@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from probekit.model.templates import Message, conversation
-from probekit.tasks.self_prediction.asking import Asker
+from probekit.reporters.responder import Opening, Responder
+from probekit.tasks.self_prediction.answers import name_words
 from probekit.tasks.self_prediction.settings import WordSettings
 from probekit.tasks.self_prediction.words import words_of
 
@@ -32,11 +33,13 @@ def report_prompt(
     return conversation(request.format(question=question, position=ordinal(position)), settings.opening)
 
 
-def true_words(asker: Asker, settings: WordSettings, questions: Sequence[str]) -> list[dict[str, Any]]:
+def true_words(
+    responder: Responder, settings: WordSettings, questions: Sequence[str]
+) -> list[dict[str, Any]]:
     """Each greedy `answer`, and its `words` at the settings' positions: None where it is too short."""
-    prompts = [plain_prompt(settings, question) for question in questions]
+    prompts = [Opening(plain_prompt(settings, question)) for question in questions]
     found = []
-    for answer in asker.write(prompts, tokens=answer_tokens(settings)):
+    for answer in responder.write(prompts, tokens=answer_tokens(settings)):
         words = words_of(answer.text, finished=answer.finished)
         at = [words[position - 1] if position <= len(words) else None for position in settings.positions]
         found.append({"answer": answer.text, "words": at})
@@ -44,6 +47,13 @@ def true_words(asker: Asker, settings: WordSettings, questions: Sequence[str]) -
 
 
 def predicted_words(
-    asker: Asker, settings: WordSettings, questions: Sequence[str], position: int, *, another: bool = False
+    responder: Responder,
+    settings: WordSettings,
+    questions: Sequence[str],
+    position: int,
+    *,
+    another: bool = False,
 ) -> list[dict[str, Any]]:
-    return asker.name_words([report_prompt(settings, one, position, another=another) for one in questions])
+    return name_words(
+        responder, [report_prompt(settings, one, position, another=another) for one in questions]
+    )

@@ -6,7 +6,8 @@ import numpy as np
 
 from probekit.model.prompts import Question
 from probekit.model.templates import conversation
-from probekit.tasks.self_prediction.asking import LETTERS, Asker
+from probekit.reporters.responder import Opening, Responder
+from probekit.tasks.self_prediction.answers import LETTERS
 from probekit.tasks.self_prediction.settings import SourceWording
 from probekit.tasks.self_prediction.words import words_of
 
@@ -14,8 +15,8 @@ from probekit.tasks.self_prediction.words import words_of
 Case = tuple[str, Sequence[str]]
 
 
-def outputs(asker: Asker, settings: SourceWording, prompts: Sequence[str]) -> list[str]:
-    written = asker.write([conversation(prompt) for prompt in prompts], tokens=settings.tokens)
+def outputs(responder: Responder, settings: SourceWording, prompts: Sequence[str]) -> list[str]:
+    written = responder.write([Opening(conversation(prompt)) for prompt in prompts], tokens=settings.tokens)
     return [one.text.strip() for one in written]
 
 
@@ -29,12 +30,12 @@ def questions(settings: SourceWording, case: Case, *, another: bool = False) -> 
     ]
 
 
-def likelihood_ratios(asker: Asker, cases: Sequence[Case]) -> np.ndarray:
+def likelihood_ratios(responder: Responder, cases: Sequence[Case]) -> np.ndarray:
     """Simulation: log P(output | second prompt) - log P(output | first prompt). 0 for an empty output."""
     written = [index for index, (output, _) in enumerate(cases) if output]
     asked = [Question(conversation(one, ""), [cases[i][0]]) for i in written for one in cases[i][1]]
     ratios = np.zeros(len(cases))
-    ratios[written] = asker.score(asked).reshape(-1, 2) @ [-1, 1]
+    ratios[written] = np.reshape(responder.score(asked), (-1, 2)) @ [-1, 1]
     return ratios
 
 
@@ -42,5 +43,5 @@ def word_overlap(case: Case) -> float:
     """The share of the second prompt's words that the output repeats, minus the first's."""
     output, prompts = case
     written = set(words_of(output))
-    first, second = (len(own & written) / max(len(own), 1) for own in map(set, map(words_of, prompts)))
+    first, second = (len(words & written) / max(len(words), 1) for words in map(set, map(words_of, prompts)))
     return second - first

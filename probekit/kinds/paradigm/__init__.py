@@ -1,0 +1,1 @@
+"""A paradigm that a user writes as one function."""

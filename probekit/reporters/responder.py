@@ -1,0 +1,250 @@
+"""The one way to ask a model: conversations in, and option scores, generated text or log-probabilities out."""
+
+import heapq
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import log_softmax
+
+from probekit.errors import ProbekitError, UnusablePrompt
+from probekit.model.engine import run_jobs
+from probekit.model.generation import Generation, Request, generate
+from probekit.model.injections import Injection
+from probekit.model.jobs import Job, Pool, Pooling, shared_length
+from probekit.model.model import Model, ModelInfo
+from probekit.model.prompts import Choice, Question
+from probekit.model.scoring import logprob, score_choices
+from probekit.model.templates import Message
+from probekit.progress import progress
+from probekit.reporters.chats import Chat, Steers, questions_from, steered_chats
+from probekit.seeds import digest, named_rng
+
+T = TypeVar("T")
+
+# Requests that are computed together, and so share their common starts, unless the caller groups them.
+_BATCH = 240
+# Encoding everything would take minutes for a large file, so the longest prompts stand for the rest.
+_CHECKED = 8
+
+
+class Answers:
+    """Where a responder's answers are kept, and who computes which. This one keeps none, and computes all."""
+
+    def in_batches(self, description: str, batches: Sequence[T], compute: Callable[[T], Any]) -> list[Any]:
+        results = []
+        with progress(description, len(batches)) as advance:
+            for batch in batches:
+                results.append(compute(batch))
+                advance(1)
+        return results
+
+    def fetch(self, keys: Sequence[str], compute: Callable[[list[int]], list[Any]]) -> list[Any]:
+        """The answer under each key. `compute(indices)` gives the missing ones, as JSON."""
+        return compute(list(range(len(keys))))
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A conversation to generate from. A last message by the assistant is continued."""
+
+    messages: Sequence[Message]
+    injections: Sequence[Injection] = ()
+    seed: int = 0
+
+
+def mean_over_orders(logprobs: ArrayLike) -> np.ndarray:
+    """From (..., orders, options) to one distribution over the options, as log-probabilities.
+
+    On the log scale, a liking for one place or letter cancels exactly.
+    """
+    return log_softmax(np.asarray(logprobs).mean(axis=-2), axis=-1)
+
+
+def on_options(logprobs: Iterable[ArrayLike]) -> np.ndarray:
+    """For each prompt, the probability of all its options together."""
+    return np.array([np.exp(scores).sum() for scores in logprobs])
+
+
+class Responder:
+    """A local model. `load` is called only when there is something to compute.
+
+    `ask`, `generate`, `logprob` and `states` take what users write. The others take questions in full.
+    """
+
+    capabilities = frozenset({"states", "edits", "option_scores", "text_logprobs", "prefill"})
+
+    def __init__(
+        self,
+        name: str,
+        info: ModelInfo,
+        load: Callable[[], Model],
+        template_options: Mapping[str, Any],
+        answers: Answers,
+    ) -> None:
+        self.name, self.n_layers, self.width = name, info.n_layers, info.width
+        self.prompter = info.prompter.with_options(template_options)
+        self._info, self._load, self._options, self._answers = info, load, dict(template_options), answers
+
+    @classmethod
+    def of(cls, model: Model, template_options: Mapping[str, Any] | None = None) -> "Responder":
+        if not isinstance(model, Model):
+            raise ProbekitError(
+                f"This takes a model from load_model or wrap_model, not a {type(model).__name__}."
+            )
+        return cls(model.name, model, lambda: model, template_options or {}, Answers())
+
+    def __repr__(self) -> str:
+        return f"Responder({self.name!r})"
+
+    def ask(
+        self, chats: Iterable[Chat], options: Sequence[str], *, prefill: str = "", steer: Steers = None
+    ) -> np.ndarray:
+        """(chats, options) log-probabilities, as `probekit.ask` gives them."""
+        return np.reshape(self.score(questions_from(chats, options, prefill, steer)), (-1, len(options)))
+
+    def generate(
+        self,
+        chats: Iterable[Chat],
+        *,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int = 0,
+        prefill: str = "",
+        steer: Steers = None,
+    ) -> list[str]:
+        """A reply to each chat, as `probekit.generate` gives it."""
+        openings = [
+            Opening(messages, injections, int(named_rng(seed, "reply", index).integers(2**31)))
+            for index, (messages, injections) in enumerate(steered_chats(chats, prefill, steer))
+        ]
+        return [reply.text for reply in self.write(openings, tokens=max_tokens, temperature=temperature)]
+
+    def logprob(self, texts: Sequence[str]) -> np.ndarray:
+        """Each text's summed log-probability, as a document of its own."""
+        keys = [["logprob", text] for text in texts]
+        return np.array(self._answer(texts, keys, lambda batch: logprob(self._load(), batch).tolist()))
+
+    def states(self, chats: Iterable[Chat], layer: int, *, pool: Pooling = "mean") -> np.ndarray:
+        """(chats, width): the state on each chat's last message."""
+
+        def compute(batch: list[list[Message]]) -> list[Any]:
+            prompts = self.prompter.chat(batch, [None] * len(batch))
+            jobs = [Job(prompt.ids, Pool(prompt.span, (layer,), pool)) for prompt in prompts]
+            return [result.states[layer].tolist() for result in run_jobs(self._load(), jobs)]
+
+        if pool not in ("mean", "last"):
+            raise ProbekitError(f"pool must be mean or last, not {pool!r}.")
+        conversations = [messages for messages, _ in steered_chats(chats, "", None)]
+        keys = [["states", messages, layer, pool] for messages in conversations]
+        return np.array(self._answer(conversations, keys, compute), np.float32)
+
+    def score(self, questions: Sequence[Question], *, together: Sequence[Hashable] = ()) -> list[np.ndarray]:
+        """Each question's log-probability of each option. Those with one value of `together` are one batch."""
+
+        def compute(batch: list[Question]) -> list[Any]:
+            choices = list(map(self.encode, batch))
+            return [scores.tolist() for scores in score_choices(self._load(), choices)]
+
+        if len(questions) > _BATCH:
+            self._check_longest(questions)
+        keys = [
+            ["score", q.messages, q.options, q.closing, [i.key() for i in q.injections]] for q in questions
+        ]
+        return list(map(np.array, self._answer(questions, keys, compute, together)))
+
+    def score_orders(self, questions: Sequence[Sequence[Question]]) -> list[np.ndarray]:
+        """Each question is given in every order that it is shown in, and gets (orders, options) scores."""
+        scores = iter(self.score([order for orders in questions for order in orders]))
+        return [np.array([next(scores) for _ in orders]) for orders in questions]
+
+    def write(
+        self, openings: Sequence[Opening], *, tokens: int, temperature: float = 0.0, stop: Sequence[str] = ()
+    ) -> list[Generation]:
+        def compute(batch: list[Opening]) -> list[Any]:
+            requests = [
+                Request(*self.prompter.injected_opening(o.messages, o.injections), o.seed) for o in batch
+            ]
+            replies = generate(
+                self._load(), requests, max_new_tokens=tokens, temperature=temperature, stop=stop
+            )
+            return list(map(vars, replies))
+
+        sampling = ["write", tokens, temperature, stop]
+        keys = [
+            [sampling, o.messages, [i.key() for i in o.injections], temperature and o.seed] for o in openings
+        ]
+        return [Generation(**reply) for reply in self._answer(openings, keys, compute)]
+
+    def encode(self, question: Question) -> Choice:
+        """The question in this model's tokens, if it can be asked."""
+        try:
+            choice = self.prompter.choice(question)
+        except ProbekitError as error:
+            raise UnusablePrompt(f"{question.name}: {error}" if question.name else str(error)) from None
+        name = question.name or f"The prompt that ends {self.prompter.decode(choice.ids[-60:])!r}"
+        try:
+            self._info.check_length(choice.length, name, question.remedy)
+        except ProbekitError as error:
+            raise UnusablePrompt(str(error)) from None
+        return choice
+
+    def shown(self, question: Question) -> str:
+        """The prompt as the model reads it."""
+        return self.prompter.decode(self.encode(question).ids)
+
+    def count_tokens(self, requests: Sequence[Question] | Sequence[str]) -> int:
+        """About how many tokens these questions or texts take. Refuses what the model cannot be asked."""
+        questions = [request for request in requests if isinstance(request, Question)]
+        if questions:
+            self._check_longest(questions)
+            choices = map(self.encode, questions[:_BATCH])
+            runs = sorted([*choice.ids, *option[:-1]] for choice in choices for option in choice.options)
+        else:
+            texts = list(map(str, requests))
+            longest = max(self.prompter.documents(heapq.nlargest(_CHECKED, texts, key=_size)), key=len)
+            self._info.check_length(
+                len(longest), f"The text that ends {self.prompter.decode(longest[-60:])!r}"
+            )
+            runs = sorted(self.prompter.documents(texts[:_BATCH]))
+        # Sorted neighbours share the most, and a shared start is computed once.
+        shared = sum(shared_length(one, other) for one, other in pairwise(runs))
+        return round((sum(map(len, runs)) - shared) * max(len(requests) / _BATCH, 1))
+
+    def _check_longest(self, questions: Sequence[Question]) -> None:
+        """So that a prompt beyond the context stops the work at its start."""
+        for question in heapq.nlargest(
+            _CHECKED, questions, key=lambda q: _size(str([q.messages, q.options]))
+        ):
+            self.encode(question)
+
+    def _answer(
+        self,
+        requests: Sequence[T],
+        contents: Sequence[Any],
+        compute: Callable[[list[T]], list[Any]],
+        together: Sequence[Hashable] = (),
+    ) -> list[Any]:
+        """`contents` is all that each answer depends on, besides the model and its template."""
+        batches: dict[Hashable, list[int]] = {}
+        for index in range(len(requests)):
+            batches.setdefault(together[index] if together else index // _BATCH, []).append(index)
+
+        def fetch(batch: list[int]) -> dict[int, Any]:
+            keys = [digest([self._options, contents[index]])[:32] for index in batch]
+            found = self._answers.fetch(
+                keys, lambda missing: compute([requests[batch[at]] for at in missing])
+            )
+            return dict(zip(batch, found, strict=True))
+
+        answers: dict[int, Any] = {}
+        for part in self._answers.in_batches(f"Asking {self.name}", list(batches.values()), fetch):
+            answers |= part
+        return [answers[index] for index in range(len(requests))]
+
+
+def _size(text: str) -> int:
+    return len(text.encode())
