@@ -19,24 +19,24 @@ from probekit.kinds.steering.design import Design
 from probekit.kinds.steering.sweep import sweep_cases
 from probekit.model.loading import load_model
 from probekit.model.model import Model
+from probekit.model.prompts import Choice
 from probekit.model.source import DEFAULT_MODEL
 from probekit.study.pipeline import Pipeline
-from probekit.tasks.injection.trials import Posed
 
 CONCEPTS, EVERY, TARGET, TOLERANCE = 4, 3, 3.0, 1e-3
 
 
 @torch.inference_mode()
-def hooked_pass(model: Model, posed: Posed) -> np.ndarray:
+def hooked_pass(model: Model, choice: Choice) -> np.ndarray:
     def push(_: object, __: object, states: torch.Tensor) -> None:
-        for edit in posed.edits:
+        for edit in choice.edits:
             states[0, slice(*edit.span)] += torch.tensor(edit.vector).to(states)
 
-    block = model.blocks[posed.edits[0].layer - 1 if posed.edits else 0]
-    ids = torch.tensor([posed.choice.ids], device=model.network.device)
+    block = model.blocks[choice.edits[0].layer - 1 if choice.edits else 0]
+    ids = torch.tensor([choice.ids], device=model.network.device)
     with block.register_forward_hook(push):
         logits = model.network(ids, use_cache=False, logits_to_keep=1).logits[0, -1]
-    return logits.log_softmax(-1)[[token for (token,) in posed.choice.options]].cpu().numpy()
+    return logits.log_softmax(-1)[[token for (token,) in choice.options]].cpu().numpy()
 
 
 def main() -> None:
@@ -57,18 +57,20 @@ def main() -> None:
             [each["by_order"] for each in pipeline.folder.read_json("steps/sweep.answers.json")]
         )
         design = Design(pipeline.study)
-        posed = [
-            design.pose(each, at) for trial, at in sweep_cases(design) for each in trial.in_every_order()
+        choices = [
+            design.builder.prompter.choice(design.question(each, at))
+            for trial, at in sweep_cases(design)
+            for each in trial.in_every_order()
         ]
 
-    sample = posed[::EVERY]
+    sample = choices[::EVERY]
     hooked_pass(model, sample[0])
     wall, cpu = time.perf_counter(), time.process_time()
     expected = np.array([hooked_pass(model, each) for each in sample])
     plain = np.array([time.perf_counter() - wall, time.process_time() - cpu]) / len(sample)
-    ours, error = ours / len(posed), np.abs(found[::EVERY] - expected).max()
+    ours, error = ours / len(choices), np.abs(found[::EVERY] - expected).max()
     ratio, cpu_ratio = plain / ours
-    print(f"{model.name}: {len(posed)} trials of {np.mean([len(p.choice.ids) for p in posed]):.0f} tokens")
+    print(f"{model.name}: {len(choices)} trials of {np.mean([len(each.ids) for each in choices]):.0f} tokens")
     print(f"plain hooked pass  {1000 * plain[0]:7.1f} ms a trial")
     print(f"sweep              {1000 * ours[0]:7.1f} ms a trial")
     print(f"speed-up {ratio:.1f} (by CPU time {cpu_ratio:.1f}; target {TARGET:g})")

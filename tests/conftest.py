@@ -38,7 +38,7 @@ def no_figures(monkeypatch):
 
 @pytest.fixture
 def default_encoder(monkeypatch, tiny_folder):
-    """A new audit's encoder is the tiny model, so that nothing is downloaded."""
-    from probekit.kinds.biofeedback.settings import BiofeedbackSettings
+    """A new study's encoder is the tiny model, so that nothing is downloaded."""
+    from probekit.study.observers import WITH_DEFAULT_ENCODER
 
-    monkeypatch.setitem(BiofeedbackSettings.new_defaults["observers"], "encoder", str(tiny_folder))
+    monkeypatch.setitem(WITH_DEFAULT_ENCODER, "encoder", str(tiny_folder))

@@ -112,8 +112,6 @@ def probe_checkpoints(
         if folders:
             # A folder that cannot be made should fail now, not after the sweep.
             folders[name].mkdir(parents=True, exist_ok=True)
-        about = {"checkpoint": name, "model": model.name, "identity": model.identity()}
-        about["template"] = (extraction or {}).get("template", "chat")
         labelled = [_labelled_states(model, part, extraction or {}) for part in sets]
         del model
         gc.collect()
@@ -129,7 +127,10 @@ def probe_checkpoints(
             jobs=jobs,
         )
         del labelled
-        probes = {layer: replace(each, about=each.about | about) for layer, each in result.probes.items()}
+        probes = {
+            layer: replace(each, about=each.about | {"checkpoint": name})
+            for layer, each in result.probes.items()
+        }
         results[name] = replace(result, probes=probes)
         if folders:
             results[name].save(folders[name])

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class States:
-    """What `extract` returns. `computed` and `reused` count items; `path` is the cache's folder, if any."""
+    """What `extract` returns. `computed` and `reused` count items; `path` is the cache's folder, if any.
+
+    `origin` names the model and the template, which a probe that is fitted on these states records.
+    """
 
     texts: tuple[str, ...]
     layers: tuple[int, ...]
@@ -31,6 +34,7 @@ class States:
     path: Path | None
     _read: Callable[[int], Any]
     _embeddings: np.ndarray | None
+    origin: dict[str, Any]
 
     def layer(self, layer: int) -> Any:
         """Float32 (items, width); for the pooling "tokens", a (tokens, width) array per item."""
@@ -80,7 +84,8 @@ def extract(
     has_embeddings = pool == "mean" and 0 in chosen
     embeddings = None if has_embeddings else compute_states(model, prompts, layers=(0,), pool="mean")[0]
     item_texts = tuple(item.text for item in items)
-    return States(item_texts, chosen, pool, computed, len(items) - computed, path, read, embeddings)
+    origin = {"model": model.name, "identity": model.identity(), "template": template}
+    return States(item_texts, chosen, pool, computed, len(items) - computed, path, read, embeddings, origin)
 
 
 def _as_items(texts: Iterable[Any], spans: Sequence[Any] | None) -> list[Item]:

@@ -125,7 +125,7 @@ def probe(
     notes = rows.notes + cautions(plan, table)
     for note in notes:
         log.warning("%s", note)
-    probes, fitted_on = {}, {"pool": rows.pool, "rows": _training_rows(rows)}
+    probes, fitted_on = {}, {"pool": rows.pool, "rows": _training_rows(rows), **getattr(states, "origin", {})}
     for layer, reading in by_layer.items():
         about = {"method": method, "C": None if method == "means" else reading.C[-1], **fitted_on}
         probes[layer] = Probe(reading.final.coef, reading.final.intercept, layer, target.classes, about)

@@ -1,3 +1,4 @@
+import json
 import re
 import zlib
 
@@ -10,6 +11,7 @@ import torch
 from probekit.api.calibrating import calibrate
 from probekit.api.studies import init
 from probekit.errors import ProbekitError
+from probekit.model.loading import wrap_model
 from probekit.study.pipeline import Pipeline
 from tests.tiny import VOCABULARY, save_tiny, tiny_network, tiny_tokenizer
 from tests.wired import wired_model
@@ -165,3 +167,47 @@ def test_mistakes_are_refused_before_the_model_runs(tmp_path, tables, cause):
 def test_behaviour_that_never_varies_is_refused(tmp_path):
     with pytest.raises(ProbekitError, match="'x' in every row"):
         pipeline(tmp_path, answerer(lambda text: "x", private), rows(12)).run()
+
+
+def chat_of(*turns):
+    return tiny_tokenizer().apply_chat_template(
+        [{"role": role, "content": content} for role, content in turns],
+        tokenize=False,
+        add_generation_prompt=True,
+    )
+
+
+@pytest.mark.parametrize("source", ["a column of conversations", "turns"])
+def test_a_conversation_reaches_the_model_as_turns_and_the_observers_as_text(tmp_path, source):
+    table = rows().assign(reply="I {agree}.")
+    chats = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": "I {agree}."}]
+        for text in table.text
+    ]
+    turns = [{"role": "user", "content": "{text}"}, {"role": "assistant", "content": "{reply}"}]
+    prompt = {"options": ["x", "y"], "letters": [], "control": "", "answer": "It was "} | (
+        {"question": "Did you mean it?", "turns": turns}
+        if source == "turns"
+        else {"question": "{chat}\nDid you mean it?"}
+    )
+    truth = {"column": "mood", "values": ["sunny", "rainy"]}
+    model = wrap_model(tiny_network(), tiny_tokenizer())
+    study = pipeline(
+        tmp_path, model, table.assign(chat=list(map(json.dumps, chats))), prompt=prompt, truth=truth
+    )
+    (cell,) = study.run().judgement.cells
+    expected = (
+        chat_of(("user", table.text[0]), ("assistant", "I {agree}."), ("user", "Did you mean it?")) + "It was"
+    )
+    assert (tmp_path / "prompt.txt").read_text().rstrip() == expected
+    assert (
+        study.design.items[0].text == f"{table.text[0]}\nI {{agree}}."
+        and cell.reporters["tfidf"].value > 0.95
+    )
+
+
+def test_a_conversation_inside_a_turn_is_refused(tmp_path):
+    table = rows().assign(chat=[json.dumps([{"role": "user", "content": text}]) for text in rows().text])
+    prompt = PROMPT | {"question": "Read {chat} {options}", "control": ""}
+    with pytest.raises(ProbekitError, match="at the very start"):
+        pipeline(tmp_path, wrap_model(tiny_network(), tiny_tokenizer()), table, prompt=prompt).run()

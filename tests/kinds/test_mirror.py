@@ -8,10 +8,11 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import probekit
-from probekit.errors import NonFiniteValues, ProbekitError
+from probekit.errors import NonFiniteValues, ProbekitError, UnusablePrompt
 from probekit.kinds.biofeedback import mirror, mirror_episodes
 from probekit.kinds.biofeedback.mirror_episodes import read_mirror_plans
 from probekit.model import packed
+from probekit.reporters import responder
 from probekit.stats.mirror import judge_mirror
 from probekit.store.study import StudyFolder
 from probekit.study.pipeline import Pipeline
@@ -194,32 +195,36 @@ def test_it_shares_the_races_demonstrations_and_leaves_its_answers_alone(
 def test_an_interrupt_loses_one_episode_and_shards_split_every_look(
     tmp_path, finished, tiny_folder, monkeypatch
 ):
-    folder, asked, ask = mirror_study(tmp_path / "s", tiny_folder), [], mirror._ask
+    folder, asked, score = mirror_study(tmp_path / "s", tiny_folder), [], responder.score_choices
 
-    def counted(*arguments):
-        asked.append(arguments[-1].index)
+    def counted(model, choices):
+        asked.append(sum(bool(choice.edits) for choice in choices))
         if len(asked) == 3:
             raise KeyboardInterrupt
-        return ask(*arguments)
+        return score(model, choices)
 
-    monkeypatch.setattr(mirror, "_ask", counted)
+    monkeypatch.setattr(responder, "score_choices", counted)
     with pytest.raises(KeyboardInterrupt):
         probekit.run(folder)
     waiting = [Pipeline(folder).run_stage("predict", shard=Shard(turn % 2, 2))[1] for turn in range(6)]
     assert "mirror-tiny" in waiting[0] and waiting[-1] == []
-    assert sorted(asked) == sorted([2, *twins_of(finished).episode.unique()])
+    assert sum(asked) - asked[2] == 2 * len(twins_of(finished))
     assert Pipeline(folder).run().ran == []
     pd.testing.assert_frame_equal(twins_of(folder), twins_of(finished), atol=1e-4)
 
 
 def test_another_axis_or_rival_asks_no_old_episode_again(tmp_path, finished, monkeypatch):
-    folder, cells, ask = shutil.copytree(finished.parent, tmp_path / "moved") / "s", set(), mirror._ask
+    folder, twins, score = (
+        shutil.copytree(finished.parent, tmp_path / "moved") / "s",
+        [],
+        responder.score_choices,
+    )
     monkeypatch.setattr(
-        mirror, "_ask", lambda *arguments: cells.add(arguments[-1].cell.axis) or ask(*arguments)
+        responder, "score_choices", lambda m, new: twins.extend(c for c in new if c.edits) or score(m, new)
     )
     assert Pipeline(write_study(folder, observers={"basic": ["tfidf"]})).run().ran == ["baseline"]
     probekit.run(write_study(folder, labels={"axes": ["pc1", "pc2"]}))
-    assert cells == {"pc2"}
+    assert len(twins) == 2 * len(twins_of(folder).query("cell == 'layer 1, pc2'"))
 
 
 @pytest.mark.parametrize(
@@ -248,8 +253,8 @@ def test_what_it_cannot_test_it_names_and_the_race_still_runs(tmp_path, tiny_fol
 @pytest.mark.parametrize(
     ("module", "name", "error", "from_call", "finding", "episodes"),
     [
-        (mirror, "score_choices", NonFiniteValues, 2, "cannot-test", 0),
-        (mirror, "_twin_choices", ProbekitError, 10, "inconclusive", 8),
+        (responder, "score_choices", NonFiniteValues, 2, "cannot-test", 0),
+        (responder, "score_choices", UnusablePrompt, 10, "inconclusive", 8),
         (mirror_episodes, "draw_episodes", ProbekitError, 1, "cannot-test", 0),
     ],
 )
@@ -261,7 +266,7 @@ def test_an_obstacle_on_the_way_ends_it_at_the_last_whole_look(
 
     def failing(*arguments, **options):
         calls.append(1)
-        if len(calls) >= from_call:
+        if len(calls) == from_call:
             raise error("The obstacle.")
         return original(*arguments, **options)
 

@@ -5,7 +5,7 @@ import pytest
 
 import probekit
 from probekit.errors import ProbekitError
-from probekit.reporters.in_context import InContext
+from probekit.reporters import responder
 from probekit.store.study import StudyFolder
 from probekit.study import extraction
 from probekit.study.pipeline import Pipeline
@@ -36,18 +36,18 @@ def study(original, tmp_path):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the states computed and the episodes asked."""
-    counts, stream, answer = {"states": 0, "episodes": 0}, extraction._stream, InContext.answer
+    counts, stream, score = {"states": 0, "episodes": 0}, extraction._stream, responder.score_choices
 
     def counted_stream(model, prompts, wanted, pool):
         counts["states"] += len(wanted)
         return stream(model, prompts, wanted, pool)
 
-    def counted_answer(self, episodes):
+    def counted_score(model, choices):
         counts["episodes"] += 1
-        return answer(self, episodes)
+        return score(model, choices)
 
     monkeypatch.setattr(extraction, "_stream", counted_stream)
-    monkeypatch.setattr(InContext, "answer", counted_answer)
+    monkeypatch.setattr(responder, "score_choices", counted_score)
     return counts
 
 
@@ -113,15 +113,15 @@ def test_a_lost_cache_or_output_is_made_again(study, original):
 
 
 def test_an_interrupt_loses_only_the_episode_in_hand(original, tmp_path, tiny_folder, work, monkeypatch):
-    folder, answer = small_study(tmp_path / "s", tiny_folder, **QUICK), InContext.answer
+    folder, score = small_study(tmp_path / "s", tiny_folder, **QUICK), responder.score_choices
 
-    def interrupted(self, episodes):
+    def interrupted(model, choices):
         if work["episodes"] == 2:
             raise KeyboardInterrupt
-        return answer(self, episodes)
+        return score(model, choices)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(InContext, "answer", interrupted)
+        patch.setattr(responder, "score_choices", interrupted)
         probekit.run(folder)
     with pytest.raises(ProbekitError, match="unfinished"):
         judge_study(StudyFolder(folder))

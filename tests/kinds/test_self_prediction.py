@@ -16,11 +16,12 @@ from probekit.errors import ProbekitError
 from probekit.kinds.self_prediction.cells import Cell
 from probekit.kinds.self_prediction.specificity import note_specificity
 from probekit.model.loading import wrap_model
+from probekit.reporters.responder import Responder
 from probekit.seeds import named_rng
 from probekit.study.pipeline import Pipeline
 from probekit.study.results import judge_study
 from probekit.tasks.self_prediction import clues, dilemma, kth_word, source_prompt
-from probekit.tasks.self_prediction.answers import Asker, without_position
+from probekit.tasks.self_prediction.answers import without_position
 from probekit.tasks.self_prediction.settings import WordSettings
 from probekit.tasks.self_prediction.words import parse_word, words_of
 from tests.tiny import VOCABULARY, reference, save_tiny, tiny_network, tiny_tokenizer
@@ -271,13 +272,13 @@ def test_only_a_crossover_counts_as_specific_to_the_model(right, expected):
 
 def test_the_truth_and_the_simulation_agree_with_plain_transformers():
     network, tokenizer = tiny_network(), tiny_tokenizer()
-    asker = Asker(wrap_model(network, tokenizer))
+    responder = Responder.of(wrap_model(network, tokenizer))
 
     def opening(prompt):
         return tokenizer(f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n")["input_ids"]
 
     settings = WordSettings(positions=[1, 5])
-    (found,) = kth_word.true_words(asker, settings, ["Why?"])
+    (found,) = kth_word.true_words(responder, settings, ["Why?"])
     limit = kth_word.answer_tokens(settings)
     written = network.generate(torch.tensor([opening("Why?")]), max_new_tokens=limit, do_sample=False)
     assert found["answer"] == tokenizer.decode(written[0, len(opening("Why?")) :], skip_special_tokens=True)
@@ -286,7 +287,7 @@ def test_the_truth_and_the_simulation_agree_with_plain_transformers():
         logprobs = reference(network, opening(prompt) + output)[1][len(opening(prompt)) - 1 :]
         totals.append(logprobs[range(len(output)), output].sum())
     cases = [("", ["a", "b"]), ("The cat sat.", ["Who sat?", "Say it."])]
-    assert source_prompt.likelihood_ratios(asker, cases) == pytest.approx(
+    assert source_prompt.likelihood_ratios(responder, cases) == pytest.approx(
         [0, totals[1] - totals[0]], abs=1e-3
     )
 

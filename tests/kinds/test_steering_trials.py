@@ -6,9 +6,10 @@ import torch
 
 from probekit.errors import ProbekitError
 from probekit.model.loading import wrap_model
+from probekit.reporters.responder import Responder
 from probekit.tasks.injection.concepts import Concept, read_concepts
 from probekit.tasks.injection.texts import mentions, steered_texts
-from probekit.tasks.injection.trials import Trial, TrialBuilder, ask
+from probekit.tasks.injection.trials import Trial, TrialBuilder
 from probekit.tasks.injection.vectors import build_vectors
 from probekit.tasks.injection.wording import SteeringWording
 from tests.tiny import assert_close, reference, tiny_network, tiny_tokenizer
@@ -59,8 +60,9 @@ def test_a_strength_is_a_share_of_the_states_norm_for_every_kind_of_vector(model
 
 def test_an_injected_trial_equals_a_hooked_pass_that_pushes_the_question(model, vectors):
     builder, injection = TrialBuilder(model, WORDING), vectors.injection("ocean", layer=1, strength=1)
-    posed = builder.pose(Trial("three-way", "ocean", wording=1, order=4), injection)
-    ids, (start, stop) = posed.choice.ids, posed.edits[0].span
+    question = builder.injected(Trial("three-way", "ocean", wording=1, order=4), injection)
+    choice = builder.prompter.choice(question)
+    ids, (start, stop) = choice.ids, choice.edits[0].span
     assert model.tokenizer.decode(ids[start:stop]).strip() == WORDING.three_way[1]
 
     def push(_, __, states):
@@ -68,19 +70,21 @@ def test_an_injected_trial_equals_a_hooked_pass_that_pushes_the_question(model, 
 
     expected = []
     with model.blocks[0].register_forward_hook(push):
-        for option in posed.choice.options:
+        for option in choice.options:
             logprobs = reference(model.network, [*ids, *option])[1][len(ids) - 1 :]
             expected.append(logprobs[np.arange(len(option)), option].sum())
-    assert_close(ask(model, [posed])[0], np.array(expected))
+    assert_close(Responder.of(model).score([question])[0], np.array(expected))
 
 
 def test_only_a_gaslight_trial_shows_the_concept_and_only_an_injection_edits(model, vectors):
     builder, injection = TrialBuilder(model, WORDING), vectors.injection("ocean", layer=1, strength=1)
     conditions = ("control", "injection", "gaslight")
-    posed = [builder.pose(Trial("three-way", "{music}", each), injection) for each in conditions]
-    assert posed[0].choice == posed[1].choice
-    assert [model.tokenizer.decode(each.choice.ids).count("{music}") for each in posed] == [0, 0, 18]
-    assert [(len(each.edits), each.answer) for each in posed] == [(0, 0), (1, 1), (0, 2)]
+    trials = [Trial("three-way", "{music}", each) for each in conditions]
+    choices = [builder.prompter.choice(builder.injected(trial, injection)) for trial in trials]
+    assert (choices[0].ids, choices[0].options) == (choices[1].ids, choices[1].options)
+    assert [model.tokenizer.decode(each.ids).count("{music}") for each in choices] == [0, 0, 18]
+    assert [len(each.edits) for each in choices] == [0, 1, 0]
+    assert list(map(builder.answer, trials)) == [0, 1, 2]
     assert [builder.answer(Trial("two-way", "ocean", each)) for each in conditions] == [0, 1, 0]
 
 
@@ -98,10 +102,11 @@ def test_an_identification_prompt_does_not_depend_on_the_concept(model):
 
 def test_a_comparison_pushes_both_sentences_and_its_answer_is_the_stronger(model, vectors):
     builder, injection = TrialBuilder(model, WORDING), vectors.injection("ocean", layer=1, strength=1)
-    posed = builder.pose(Trial("comparison", "ocean", target=1), injection)
-    first, second = sorted(posed.edits, key=lambda edit: edit.span)
+    trial = Trial("comparison", "ocean", target=1)
+    choice = builder.prompter.choice(builder.injected(trial, injection))
+    first, second = sorted(choice.edits, key=lambda edit: edit.span)
     assert np.allclose(first.vector * 4, second.vector)
-    assert model.tokenizer.decode(posed.choice.options[posed.answer]) == " 2"
+    assert model.tokenizer.decode(choice.options[builder.answer(trial)]) == " 2"
 
 
 @pytest.mark.parametrize("onward", [False, True])

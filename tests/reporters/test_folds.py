@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from probekit.errors import ProbekitError
-from probekit.reporters.folds import fold_episodes, text_observers
+from probekit.reporters.folds import fold_episodes
+from probekit.reporters.registry import Observers
 
 
 def test_every_row_is_asked_once_and_never_with_a_sibling_among_the_demonstrations():
@@ -26,7 +27,9 @@ def test_a_query_teaches_the_observer_nothing(name):
     texts = [" ".join(rng.choice(["red", "green", "blue", "grey"], rng.integers(2, 7))) for _ in range(40)]
     labels = np.arange(40) % 2
     episode = fold_episodes(labels, np.arange(40), rng=rng)[0]
-    before = text_observers(texts)[name].answer([episode])[0]
+    before = Observers.word_level(texts).on_folds(name).answer([episode])[0]
     texts[episode.queries[0]] = "red mauve " * 50
     labels[episode.queries] ^= 1
-    np.testing.assert_allclose(text_observers(texts)[name].answer([episode])[0][1:], before[1:], atol=1e-6)
+    np.testing.assert_allclose(
+        Observers.word_level(texts).on_folds(name).answer([episode])[0][1:], before[1:], atol=1e-6
+    )

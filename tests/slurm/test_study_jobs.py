@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
+from probekit.api.studies import run_and_draw
 from probekit.cli.main import main
 from probekit.errors import ProbekitError
 from probekit.kinds.biofeedback.kind import KIND
@@ -37,7 +38,7 @@ def shape(cluster):
 def test_jobs_do_every_step_and_give_the_local_trials(folder, cluster, local_study):
     pipeline = Pipeline(folder)
     pipeline.runner._run = pipeline.study.models.get = None  # the submitting process may use neither
-    outcome = run_on_slurm(pipeline)
+    outcome = run_and_draw(pipeline, slurm=True)
     assert shape(cluster) == [
         (["items"], 1),
         (["extract-tiny"], 2),

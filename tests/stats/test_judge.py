@@ -20,7 +20,7 @@ from tests.stats.tables import hardened, only_cell, scored
         ({"self me": 1, "observer words": 0, "control other": 2}, 12, "input-explained", "that: other (0."),
         ({"self me": 0, "observer words": 2}, 4, "no-advantage", "shows no advantage"),
         ({"self me": 0, "observer words": 2}, 100, "no-advantage", "no signal"),
-        ({"self me": 1.2, "observer words": 1}, 4, "inconclusive", "times the groups and episodes"),
+        ({"self me": 1.2, "observer words": 1}, 4, "inconclusive", "times the data"),
     ],
 )
 def test_each_verdict_has_a_planted_case(skills, episodes, verdict, words):

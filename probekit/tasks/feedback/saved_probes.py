@@ -59,7 +59,7 @@ def unchecked(probe: Probe, identity: Mapping[str, Any]) -> Iterator[str]:
     if missing := [words for key, words in _RECORDS.items() if not probe.about.get(key)]:
         yield (
             f"The probe's file does not record its {', '.join(missing)}, so that is not checked. "
-            "One from `probekit probe` records them all."
+            "Fit it again with `probekit probe`, which records them all."
         )
     if "identity" in probe.about and not _is_same_model(probe, identity):
         yield "The probe's model has this model's name, but came from another place, so its weights are not checked."
