@@ -9,7 +9,7 @@ from probekit.model.prompts import Prompt
 from probekit.model.templates import Message, conversation
 
 if TYPE_CHECKING:
-    pass
+    from probekit.model.model import ModelInfo
 
 DEFAULT_REQUEST = "Say something."
 TEMPLATES = ("chat", "plain")
