@@ -23,10 +23,12 @@ def import_peft() -> ModuleType:
 class Adapter:
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
-        self.parameters = {name: own for name, own in wrapper.named_parameters() if own.requires_grad}
+        self.parameters = {
+            name: weight for name, weight in wrapper.named_parameters() if weight.requires_grad
+        }
 
     def weights(self) -> dict[str, np.ndarray]:
-        """Under the names that peft's own files use."""
+        """The adapter's weights, under the names that peft's files use."""
         tensors = import_peft().get_peft_model_state_dict(self._wrapper, save_embedding_layers=False)
         return {name: tensor.detach().float().cpu().numpy().copy() for name, tensor in tensors.items()}
 

@@ -149,7 +149,9 @@ def find_anatomy(network: Any, name: str) -> Anatomy:
         raise ProbekitError(f"{name} runs its own code, so it cannot be inspected. Unset trust_remote_code.")
     attention, projection, norm = _PART_NAMES[text_config(network.config).model_type]
     blocks = find_blocks(network)
-    decoder = next(module for module in network.modules() if any(blocks is own for own in module.children()))
+    decoder = next(
+        module for module in network.modules() if any(blocks is child for child in module.children())
+    )
     return Anatomy(
         [block.get_submodule(attention) for block in blocks],
         [block.get_submodule(f"{attention}.{projection}") for block in blocks],

@@ -35,7 +35,10 @@ def suits(network: Any) -> bool:
 
 @contextmanager
 def swapped_in(network: Any) -> Iterator[None]:
-    """Eager attention is left alone: it may soft-cap, and its weights may be what is being read."""
+    """Use this module's attention in place of sdpa, for the length of the `with` block.
+
+    Eager attention is left alone: it may soft-cap, and its weights may be what is being read.
+    """
     config = text_config(network.config)
     if config._attn_implementation != "sdpa":
         yield
@@ -73,7 +76,7 @@ def _attend(
         keys, values = (_take(each[0], block.keys) for each in (key, value))
         if keys.shape[1] >= _KEYS_FOR_ONEDNN and kernels.has_onednn_linear():
             mixed = torch.stack(
-                [_by_onednn(*own, block.mask) for own in zip(queries, keys, values, strict=True)]
+                [_by_onednn(*group, block.mask) for group in zip(queries, keys, values, strict=True)]
             )
         else:
             mask = block.mask.repeat(heads // groups, 1)

@@ -19,7 +19,7 @@ from probekit.model.trie import Trie
 
 
 class PackedDecoder:
-    """One row of keys and values holds the whole tree, and a mask tells each token what it descends from."""
+    """Decodes with one KV cache for the whole prefix tree. A mask lets each token see only its ancestors."""
 
     def __init__(self, forward: Forward, jobs: Sequence[Job]) -> None:
         self._forward, self._trie = forward, Trie(jobs)
@@ -41,8 +41,8 @@ class PackedDecoder:
         return torch.cat([logits for logits in found if logits is not None])[torch.as_tensor(row_of_job)]
 
     def advance(self, active: np.ndarray, tokens: np.ndarray) -> Tensor:
-        own = np.arange(len(self._lengths))[:, None] == active
-        self._visible = np.hstack([self._visible, own])
+        sees_new = np.arange(len(self._lengths))[:, None] == active
+        self._visible = np.hstack([self._visible, sees_new])
         positions = self._lengths[active]
         codes = np.array([self._codes[row][at] for row, at in zip(active, positions, strict=True)])
         self._lengths[active] += 1

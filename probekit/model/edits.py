@@ -1,4 +1,4 @@
-"""Edits as one number per token, so that jobs share a token exactly where they edit it alike."""
+"""Encodes each token's edits as one number, so that jobs share a token only if they edit it the same way."""
 
 from dataclasses import dataclass
 
@@ -47,9 +47,8 @@ class EditCodes:
             window = codes[slice(*edit.span)]
             if vectors.ndim == 1:
                 earlier, where = np.unique(window, return_inverse=True)
-                window[:] = np.array([self._extend(c, edit.kind, edit.layer, vectors) for c in earlier])[
-                    where
-                ]
+                extended = [self._extend(code, edit.kind, edit.layer, vectors) for code in earlier]
+                window[:] = np.array(extended)[where]
             else:
                 pairs = zip(window, vectors, strict=True)
                 window[:] = [self._extend(code, edit.kind, edit.layer, vector) for code, vector in pairs]

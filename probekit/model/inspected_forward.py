@@ -1,4 +1,4 @@
-"""The engine's forward pass with its blocks opened, so that heads, MLPs and attention can be read and set."""
+"""A forward pass with hooks inside the blocks, which read and set heads, MLPs and attention."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -22,29 +22,30 @@ from probekit.model.inspection_requests import InspectionRequest
 from probekit.model.jobs import Edit, Job, Pool
 from probekit.model.model import Model
 
-# A look's index, and a place among its inspected tokens.
+# A request's index, and a place among its inspected tokens.
 Token = tuple[int, int]
 
 _NO_VECTOR = np.zeros(1, dtype=np.float32)
 _UNREAD = np.zeros(0, dtype=np.float32)
 
 
-def as_job(look: InspectionRequest, layers: tuple[int, ...]) -> Job:
-    end = len(look.ids)
+def as_job(request: InspectionRequest, layers: tuple[int, ...]) -> Job:
+    end = len(request.ids)
     pool = Pool((end - 1, end), layers, "last") if layers else None
-    return Job(np.asarray(look.ids), pool, [(end - 1, token) for token in look.tokens], look.edits)
+    return Job(np.asarray(request.ids), pool, [(end - 1, token) for token in request.tokens], request.edits)
 
 
 class InspectedForward(Forward):
-    """Each inspected token carries an edit of its own at a negative layer, which is never applied.
+    """Reads, ablates and patches the inspected tokens of each request.
 
-    That mark keeps the token from being shared, and shows which row it has on either path.
+    Each such token is marked by a dummy edit, which is never applied. The mark of token n of `_tokens` has
+    the layer ~n = -1 - n. It keeps the token from being shared, and shows its row on either path.
     """
 
     def __init__(
         self,
         model: Model,
-        looks: Sequence[InspectionRequest],
+        requests: Sequence[InspectionRequest],
         jobs: Sequence[Job],
         *,
         attention: bool,
@@ -53,14 +54,14 @@ class InspectedForward(Forward):
     ) -> None:
         super().__init__(model, jobs, fast_kernels=fast_kernels)
         self.anatomy = find_anatomy(model.network, model.name)
-        self._looks, self._heads = looks, count_heads(model.config, model.name)
+        self._requests, self._heads = requests, count_heads(model.config, model.name)
         self._reads_attention, self._reads_outputs = attention, outputs
         self._read: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
         self._tokens: list[Token] = []
         self.marked_jobs = [self._mark(index, job) for index, job in enumerate(jobs)]
 
     def take(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A finished look's attention, heads and MLPs."""
+        """A finished request's attention, heads and MLPs."""
         read = self._read.pop(index, {})
         return read.get("attention", _UNREAD), read.get("heads", _UNREAD), read.get("mlps", _UNREAD)
 
@@ -72,13 +73,13 @@ class InspectedForward(Forward):
         rows: np.ndarray,
         read: Reader | None = None,
     ) -> Tensor | None:
-        marked = {self._tokens[~layer]: int(own[0].rows[0]) for layer, own in edits.items() if layer < 0}
-        final = {index: row for (index, at), row in marked.items() if at == self._looks[index].last - 1}
+        marked = {self._tokens[~layer]: int(marks[0].rows[0]) for layer, marks in edits.items() if layer < 0}
+        final = {index: row for (index, at), row in marked.items() if at == self._requests[index].last - 1}
         ablated = defaultdict(list)
         for (index, at), row in marked.items():
-            for component, values in self._looks[index].ablations.items():
-                own = values[at] if values.ndim == 2 else values
-                ablated[component.layer, component.head is None].append((row, component.head, own))
+            for component, values in self._requests[index].ablations.items():
+                replacement = values[at] if values.ndim == 2 else values
+                ablated[component.layer, component.head is None].append((row, component.head, replacement))
         anatomy, config = self.anatomy, text_config(self.model.network.config)
         with ExitStack() as stack:
             stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
@@ -89,14 +90,14 @@ class InspectedForward(Forward):
                 mlps = partial(self._visit, "mlps", layer, marked, ablated[layer, True])
                 stack.enter_context(projection.register_forward_pre_hook(lambda _, x, f=heads: f(x[0])))
                 stack.enter_context(mlp.register_forward_hook(lambda _, x, output, f=mlps: f(output)))
-                if self._reads_attention or any(layer in self._looks[index].patches for index in final):
+                if self._reads_attention or any(layer in self._requests[index].patches for index in final):
                     watched = partial(self._attend, layer, final, attention.forward)
                     stack.enter_context(kernels.swapped_in({attention: watched}))
-            applied = {layer: own for layer, own in edits.items() if layer >= 0}
+            applied = {layer: layer_edits for layer, layer_edits in edits.items() if layer >= 0}
             return super().logits(inputs, edits=applied, rows=rows, read=read)
 
     def _mark(self, index: int, job: Job) -> Job:
-        last, marks = self._looks[index].last, []
+        last, marks = self._requests[index].last, []
         for at, position in enumerate(range(len(job.ids) - last, len(job.ids))):
             marks.append(Edit("add", ~len(self._tokens), (position, position + 1), _NO_VECTOR))
             self._tokens.append((index, at))
@@ -125,7 +126,7 @@ class InspectedForward(Forward):
         if self._reads_outputs and marked:
             found = parts[list(marked.values())].float().cpu().numpy()
             for (index, at), values in zip(marked, found, strict=True):
-                self._store(index, what, (self._looks[index].last, *values.shape))[layer - 1, at] = values
+                self._store(index, what, (self._requests[index].last, *values.shape))[layer - 1, at] = values
         return output
 
     def _attend(
@@ -144,19 +145,19 @@ class InspectedForward(Forward):
     def _visit_attention(self, layer: int, final: Mapping[int, int], mask: Tensor, weights: Tensor) -> None:
         """`weights` is (batch, heads, queries, keys). The keys that a token sees are its latest ancestors."""
         for index, row in final.items():
-            look, (batch, query) = self._looks[index], divmod(row, weights.shape[2])
+            request, (batch, query) = self._requests[index], divmod(row, weights.shape[2])
             keys = torch.nonzero(mask.expand(len(weights), -1, -1, -1)[batch, 0, query] == 0)[:, 0]
-            own = weights[batch, :, query]
-            if layer in look.patches:
-                if look.patches[layer][:, : -len(keys)].any():
+            pattern = weights[batch, :, query]
+            if layer in request.patches:
+                if request.patches[layer][:, : -len(keys)].any():
                     raise ProbekitError(
                         f"An attention pattern reaches beyond the window of block {layer}, which holds "
                         f"{len(keys)} tokens. Take it from the same block."
                     )
-                own[:, keys] = torch.tensor(look.patches[layer][:, -len(keys) :]).to(own)
+                pattern[:, keys] = torch.tensor(request.patches[layer][:, -len(keys) :]).to(pattern)
             if self._reads_attention:
-                stored = self._store(index, "attention", (self._heads, len(look.ids)))
-                stored[layer - 1, :, -len(keys) :] = own[:, keys].float().cpu().numpy()
+                stored = self._store(index, "attention", (self._heads, len(request.ids)))
+                stored[layer - 1, :, -len(keys) :] = pattern[:, keys].float().cpu().numpy()
 
     def _store(self, index: int, what: str, shape: tuple[int, ...]) -> np.ndarray:
         if what not in self._read[index]:
@@ -165,7 +166,7 @@ class InspectedForward(Forward):
 
 
 class _AfterSoftmax(TorchFunctionMode):
-    """No module stands between the attention weights and the values, so no hook could change them."""
+    """Passes each softmax's result to `visit`. No module outputs the attention weights, so no hook can."""
 
     def __init__(self, visit: Callable[[Tensor], None]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Looks inside the blocks: attention, heads, MLPs and the logit lens, with ablations and patches."""
+"""Reads inside the blocks: attention, heads, MLPs and the logit lens, with ablations and patches."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,54 +18,59 @@ from probekit.model.plain import run_plain
 
 def inspect(
     model: Model,
-    looks: Sequence[InspectionRequest],
+    requests: Sequence[InspectionRequest],
     *,
     attention: bool = False,
     outputs: bool = False,
     lens: bool = False,
     path: Path = "auto",
 ) -> list[Inspection]:
-    """The looks' results, in order. `outputs` reads the heads and the MLPs.
+    """Run the requests and return an `Inspection` for each, in order.
 
-    Looks share their tokens up to the inspected ones, so many ablations of one prompt cost little more
+    `attention` reads the last token's attention weights, `outputs` the heads' and MLPs' outputs, and `lens`
+    the logit lens at every layer.
+
+    Requests share their tokens up to the inspected ones, so many ablations of one prompt cost little more
     than those tokens. Attention is eager for the length of each pass.
     """
-    sights = dict(
-        stream_inspections(model, looks, attention=attention, outputs=outputs, lens=lens, path=path)
+    inspections = dict(
+        stream_inspections(model, requests, attention=attention, outputs=outputs, lens=lens, path=path)
     )
-    return [sights[index] for index in range(len(looks))]
+    return [inspections[index] for index in range(len(requests))]
 
 
 def stream_inspections(
     model: Model,
-    looks: Sequence[InspectionRequest],
+    requests: Sequence[InspectionRequest],
     *,
     attention: bool = False,
     outputs: bool = False,
     lens: bool = False,
     path: Path = "auto",
 ) -> Iterator[tuple[int, Inspection]]:
-    """Yield (index, sight) as each look is finished, so that memory does not grow with their number."""
+    """Yield (index, inspection) as each request is finished, so that memory does not grow with their number."""
     heads = count_heads(model.config, model.name)
-    jobs = [as_job(look, model.check_layers(None) if lens else ()) for look in looks]
-    for index, (look, job) in enumerate(zip(looks, jobs, strict=True)):
+    jobs = [as_job(request, model.check_layers(None) if lens else ()) for request in requests]
+    for index, (request, job) in enumerate(zip(requests, jobs, strict=True)):
         check_job(model, job, index)
-        _check_look(model, look, heads)
+        _check_request(model, request, heads)
     if not jobs:
         return
     forward = InspectedForward(
-        model, looks, jobs, attention=attention, outputs=outputs, fast_kernels=path == "auto"
+        model, requests, jobs, attention=attention, outputs=outputs, fast_kernels=path == "auto"
     )
     packed = path == "auto" and why_not_packed(model.network) is None
     for index, result in (run_packed if packed else run_plain)(forward, forward.marked_jobs):
-        seen = _lens(forward, np.stack([*result.states.values()]), looks[index]) if lens else np.zeros(0)
-        sight = Inspection(result.logprobs, *forward.take(index), seen)
-        if any(np.isnan(values).any() for values in vars(sight).values()):
+        by_layer = np.zeros(0)
+        if lens:
+            by_layer = _lens(forward, np.stack([*result.states.values()]), requests[index])
+        inspection = Inspection(result.logprobs, *forward.take(index), by_layer)
+        if any(np.isnan(values).any() for values in vars(inspection).values()):
             refuse_non_finite(model)
-        yield index, sight
+        yield index, inspection
 
 
-def _lens(forward: InspectedForward, states: np.ndarray, look: InspectionRequest) -> np.ndarray:
+def _lens(forward: InspectedForward, states: np.ndarray, request: InspectionRequest) -> np.ndarray:
     network, anatomy = forward.model.network, forward.anatomy
     weight = next(anatomy.final_norm.parameters())
     device = forward.device if weight.device.type == "meta" else weight.device
@@ -74,21 +79,23 @@ def _lens(forward: InspectedForward, states: np.ndarray, look: InspectionRequest
         logits = network.get_output_embeddings()(normed).float()
         if anatomy.logit_cap:
             logits = anatomy.logit_cap * torch.tanh(logits / anatomy.logit_cap)
-        return logits.log_softmax(dim=-1)[:, list(look.tokens)].cpu().numpy()
+        return logits.log_softmax(dim=-1)[:, list(request.tokens)].cpu().numpy()
 
 
-def _check_look(model: Model, look: InspectionRequest, heads: int) -> None:
-    if not 1 <= look.last <= len(look.ids):
-        raise ProbekitError(f"A prompt of {len(look.ids)} tokens has no last {look.last}. Inspect fewer.")
-    for layer in (*look.patches, *(component.layer for component in look.ablations)):
+def _check_request(model: Model, request: InspectionRequest, heads: int) -> None:
+    if not 1 <= request.last <= len(request.ids):
+        raise ProbekitError(
+            f"A prompt of {len(request.ids)} tokens has no last {request.last}. Inspect fewer."
+        )
+    for layer in (*request.patches, *(component.layer for component in request.ablations)):
         if not 1 <= layer <= model.n_layers:
             raise ProbekitError(f"{model.name} has no block {layer}. Choose from 1 to {model.n_layers}.")
-    for component in look.ablations:
+    for component in request.ablations:
         if component.head is not None and not 0 <= component.head < heads:
             raise ProbekitError(f"{model.name} has no {component}. Choose a head from 0 to {heads - 1}.")
-    for pattern in look.patches.values():
-        if pattern.shape != (heads, len(look.ids)):
+    for pattern in request.patches.values():
+        if pattern.shape != (heads, len(request.ids)):
             raise ProbekitError(
                 f"An attention pattern has the shape {pattern.shape}, but the prompt needs "
-                f"{(heads, len(look.ids))}. Take it from a prompt of the same length."
+                f"{(heads, len(request.ids))}. Take it from a prompt of the same length."
             )

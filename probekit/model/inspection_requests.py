@@ -39,7 +39,7 @@ class InspectionRequest:
 
     @classmethod
     def at_parting(cls, choice: Choice, *, last: int = 1) -> "InspectionRequest":
-        """The one place where a question's options part, and the token with which each goes on."""
+        """A request for the first position at which the options differ, with each option's token there."""
         shared = shared_length(*choice.options)
         tokens = [option[shared] for option in choice.options]
         if len(set(tokens)) < len(tokens):

@@ -32,7 +32,7 @@ def swapped_in(forwards: Forwards) -> Iterator[None]:
 
 
 def float32_head(network: Any) -> Forwards:
-    """bfloat16 logits move in steps of 0.125, which would tie most scores."""
+    """Compute the logits in float32. In bfloat16 they move in steps of 0.125, which ties most scores."""
     head = network.get_output_embeddings()
     if network.dtype == torch.float32:
         return {}
@@ -64,7 +64,7 @@ def fast_cpu_kernels(network: Any, *, gradients: bool = False) -> Forwards:
             weight = module.weight if type(module) is nn.Linear else module.weight.t()
             if not gradients:
                 forwards[module] = partial(onednn_linear, weight=weight, bias=module.bias)
-            elif not any(own.requires_grad for own in module.parameters()):
+            elif not any(parameter.requires_grad for parameter in module.parameters()):
                 forwards[module] = partial(_FrozenLinear.apply, weight, module.bias)
     return forwards
 
@@ -90,7 +90,7 @@ def onednn_linear(states: Tensor, *, weight: Tensor, bias: Tensor | None) -> Ten
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """oneDNN's operator has no derivative. Through frozen weights, that is one more such product."""
+    """oneDNN's linear operator with a backward pass, which it lacks. Only the states get a gradient."""
 
     @staticmethod
     def forward(context: Any, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
@@ -107,7 +107,10 @@ def _is_plain(weight: Tensor) -> bool:
 
 
 class _Float32Linear(TorchFunctionMode):
-    """Works from inside the head's own forward, where offloaded weights and adapters are in place."""
+    """Runs `functional.linear` in float32.
+
+    It acts inside the head's forward, where offloaded weights and adapters are in place.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.linear or kwargs or type(args[1]) not in (nn.Parameter, Tensor):

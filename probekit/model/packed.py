@@ -1,5 +1,6 @@
-"""The fast path: the jobs' tree of tokens, computed once, in packs without padding."""
+"""The fast path: runs the jobs' prefix tree in unpadded packs, so that a shared token is computed once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,7 +54,8 @@ def run_packed(forward: Forward, jobs: Sequence[Job]) -> Iterator[tuple[int, Res
     while start < len(trie):
         # Equal packs, since a small last one would pay for reading all the weights.
         left = len(trie) - start
-        stop = start + -(-left // -(-left // forward.model.token_budget))
+        n_packs = math.ceil(left / forward.model.token_budget)
+        stop = start + math.ceil(left / n_packs)
         one_too_many = np.searchsorted(logit_nodes, start) + forward.max_logit_rows
         if one_too_many < len(logit_nodes):
             stop = min(stop, int(logit_nodes[one_too_many]))
@@ -94,9 +96,10 @@ def _run_pack(
     inputs = packed_inputs(
         forward, trie.tokens[pack], trie.positions[nodes], trie.visible(pack, nodes), cache
     )
-    own = slice(*np.searchsorted(trie.targets[:, 0], [start, stop]))
+    in_pack = slice(*np.searchsorted(trie.targets[:, 0], [start, stop]))
     edits = trie.edit_codes.by_layer(trie.codes[start:stop])
-    logprobs[own] = forward.run(inputs, edits=edits, read=read, targets=trie.targets[own] - [start, 0])
+    targets = trie.targets[in_pack] - [start, 0]
+    logprobs[in_pack] = forward.run(inputs, edits=edits, read=read, targets=targets)
     return _Chain(nodes[stays], cache.kept, kept_states)
 
 
@@ -108,23 +111,27 @@ def packed_inputs(
     cache: DynamicCache | None,
 ) -> dict[str, Any]:
     """The model's arguments. `positions`, and the columns of `visible`, cover the cache and then `tokens`."""
-    network, own = forward.model.network, positions[-len(tokens) :]
+    network = forward.model.network
+    new_positions = positions[-len(tokens) :]
 
     def mask(window: int | None) -> Tensor:
         # transformers applies no window to a custom mask, and eager attention needs an additive one.
-        seen = visible if window is None else visible & (own[:, None] - window < positions)
+        seen = visible if window is None else visible & (new_positions[:, None] - window < positions)
         additive = torch.full(
             seen.shape, torch.finfo(network.dtype).min, dtype=network.dtype, device=forward.device
         )
         return additive.masked_fill_(torch.as_tensor(seen, device=forward.device), 0)[None, None]
 
     windows = attention_windows(network.config)
+    masks: dict[str, Tensor] | Tensor
+    if isinstance(windows, dict):
+        masks = {layer_type: mask(window) for layer_type, window in windows.items()}
+    else:
+        masks = mask(windows)
     return {
         "input_ids": torch.as_tensor(tokens[None], device=forward.device),
-        "position_ids": torch.as_tensor(own[None], device=forward.device),
-        "attention_mask": {k: mask(w) for k, w in windows.items()}
-        if isinstance(windows, dict)
-        else mask(windows),
+        "position_ids": torch.as_tensor(new_positions[None], device=forward.device),
+        "attention_mask": masks,
         "cache": cache,
         "use_cache": cache is not None,
     }

@@ -33,22 +33,22 @@ def batches(forward: Forward, jobs: Sequence[Job], indices: Iterable[int]) -> It
     batch: list[int] = []
     logit_rows = 0
     for index in sorted(indices, key=lambda index: len(jobs[index].ids)):
-        length, own_rows = len(jobs[index].ids), len({position for position, _ in jobs[index].targets})
+        length, job_rows = len(jobs[index].ids), len({position for position, _ in jobs[index].targets})
         if batch and (
             length * (len(batch) + 1) > forward.model.token_budget
-            or logit_rows + own_rows > forward.max_logit_rows
+            or logit_rows + job_rows > forward.max_logit_rows
             # Past the threshold, padding would change the shorter sequences' rotary frequencies.
             or (threshold is not None and length > max(threshold, len(jobs[batch[0]].ids)))
         ):
             yield batch
             batch, logit_rows = [], 0
         batch.append(index)
-        logit_rows += own_rows
+        logit_rows += job_rows
     yield batch
 
 
 def reset_rope(forward: Forward) -> None:
-    """Dynamic rope remembers the longest sequence that it has seen, until a short one resets it."""
+    """Run one token to reset dynamic rope, which remembers the longest sequence that it has seen."""
     if rope_threshold(forward.model.network.config) is not None:
         _run_batch(forward, [Job([0])])
 
@@ -58,8 +58,12 @@ def padded_inputs(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The model's arguments, and the edit code of each row of the flattened batch."""
     ids, mask, padded_codes = np.zeros((3, len(sequences), max(map(len, sequences))), dtype=np.int64)
-    for row, (own, own_codes) in enumerate(zip(sequences, codes, strict=True)):
-        ids[row, : len(own)], mask[row, : len(own)], padded_codes[row, : len(own)] = own, 1, own_codes
+    for row, (sequence, sequence_codes) in enumerate(zip(sequences, codes, strict=True)):
+        ids[row, : len(sequence)], mask[row, : len(sequence)], padded_codes[row, : len(sequence)] = (
+            sequence,
+            1,
+            sequence_codes,
+        )
     inputs = {
         "input_ids": torch.as_tensor(ids, device=forward.device),
         "attention_mask": torch.as_tensor(mask, device=forward.device),
@@ -83,4 +87,6 @@ def _run_batch(forward: Forward, jobs: Sequence[Job]) -> list[Result]:
         targets=np.array(targets, dtype=np.int64).reshape(-1, 2),
     )
     per_job = np.split(logprobs, np.cumsum([len(job.targets) for job in jobs])[:-1])
-    return [Result(states, own) for states, own in zip(pooler.states(), per_job, strict=True)]
+    return [
+        Result(states, job_logprobs) for states, job_logprobs in zip(pooler.states(), per_job, strict=True)
+    ]

@@ -10,17 +10,17 @@ from probekit.model.jobs import Pool
 
 
 class Pooler:
-    """`rows[i]` are the rows of the pass's states that `pools[i]` reads."""
+    """Pools one pass's states for its jobs. `rows[i]` are the rows that `pools[i]` reads."""
 
     def __init__(self, pools: Sequence[Pool | None], rows: Sequence[np.ndarray]) -> None:
         self._pools = pools
         # An unpooled token is the mean of one row, so that one product serves every mode.
         bags: list[np.ndarray] = []
         self._starts = []
-        for pool, own in zip(pools, rows, strict=True):
+        for pool, pool_rows in zip(pools, rows, strict=True):
             self._starts.append(len(bags))
             if pool:
-                bags.extend(own[:, None] if pool.mode == "tokens" else [own])
+                bags.extend(pool_rows[:, None] if pool.mode == "tokens" else [pool_rows])
         self._single = all(len(bag) == 1 for bag in bags)
         flat = np.concatenate(bags) if bags else np.zeros(0, dtype=np.int64)
         used, columns = (flat, flat) if self._single else np.unique(flat, return_inverse=True)

@@ -24,7 +24,7 @@ class Source:
     commit: str | None
 
     def identity(self) -> dict[str, Any]:
-        """What decides the states: never the path, since new weights can appear at an old one."""
+        """Identifies the model's files for cache keys. Not by path, since a path's weights can change."""
         return {"commit": self.commit} if self.commit else {"files": self._digest(_WEIGHT_FILES)}
 
     def tokenizer_identity(self) -> str:

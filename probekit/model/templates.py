@@ -40,7 +40,7 @@ class Rendered:
     origins: list[int]
 
     def up_to_last_content(self) -> "Rendered":
-        """Cut before encoding: the text's last token could otherwise merge with the template's next."""
+        """Cut after the last message's content, so that its last token cannot merge with the template's."""
         return Rendered(self.text[: self.contents[-1][1]], self.contents, self.origins)
 
     def locate(self, message: int, span: Span | None = None) -> Span:

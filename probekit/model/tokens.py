@@ -94,7 +94,7 @@ class TextEncoder:
     def _spell_out(self, text: str, contents: Sequence[Span], tokens: Tokens) -> Tokens:
         """Encode again, as plain text, each stretch between the template's own tokens that holds a spelling."""
         starts = sorted(contents)
-        own: list[int] = []
+        from_template: list[int] = []
         spelled: list[int] = []
         for index in [index for index, token in enumerate(tokens.ids) if token in self._control]:
             start, stop = tokens.offsets[index]
@@ -102,11 +102,11 @@ class TextEncoder:
             # The offsets may include spaces that the token swallowed. An unknown character has no spelling.
             if (at := text.find(spelling, start, stop)) >= 0:
                 before = bisect_left(starts, at + len(spelling), key=itemgetter(0))
-                (spelled if before and starts[before - 1][1] > at else own).append(index)
+                (spelled if before and starts[before - 1][1] > at else from_template).append(index)
         if not spelled:
             return tokens
         ids, offsets, bare = list(tokens.ids), list(tokens.offsets), self._bare_copy()
-        for left, right in reversed(list(pairwise([-1, *own, len(ids)]))):
+        for left, right in reversed(list(pairwise([-1, *from_template, len(ids)]))):
             if any(left < index < right for index in spelled):
                 start, stop = offsets[left + 1][0], offsets[right - 1][1]
                 plain = bare.encode(text[start:stop])

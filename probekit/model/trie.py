@@ -17,7 +17,7 @@ class Trie:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.edit_codes = EditCodes()
         # A token that is edited differently is a different token, so sharing ends where an edit begins.
-        keys = [(np.asarray(job.ids, np.int64) | self.edit_codes.of(job) << 32)[: job.reach] for job in jobs]
+        keys = [self._key(job) for job in jobs]
         self.order = sorted(range(len(jobs)), key=lambda index: keys[index].tobytes())
 
         # These three follow `order`: the node on which each job ends, the nodes it pools, and its targets.
@@ -37,9 +37,9 @@ class Trie:
             positions.append(np.arange(shared, len(key)))
             last_nodes.append(path[-1])
             self.pooled_nodes.append(path[job.pool.positions] if job.pool else path[:0].copy())
-            own = np.array(job.targets, dtype=np.int64).reshape(-1, 2)
-            own[:, 0] = path[own[:, 0]]
-            targets.append(own)
+            job_targets = np.array(job.targets, dtype=np.int64).reshape(-1, 2)
+            job_targets[:, 0] = path[job_targets[:, 0]]
+            targets.append(job_targets)
             previous = key
 
         self.codes, self.tokens = np.divmod(np.concatenate(symbols), 1 << 32)
@@ -52,7 +52,14 @@ class Trie:
         self.is_pooled[np.concatenate(self.pooled_nodes)] = True
         # (node, token) pairs sorted by node, and each job's rows among them.
         self.targets, rows = np.unique(np.concatenate(targets), axis=0, return_inverse=True)
-        self.target_rows = np.split(rows.ravel(), np.cumsum([len(own) for own in targets])[:-1])
+        self.target_rows = np.split(
+            rows.ravel(), np.cumsum([len(job_targets) for job_targets in targets])[:-1]
+        )
+
+    def _key(self, job: Job) -> np.ndarray:
+        """For each token that the job needs, its edit code in the high 32 bits and its id in the low."""
+        ids, codes = np.asarray(job.ids, np.int64), self.edit_codes.of(job)
+        return ((codes << 32) | ids)[: job.reach]
 
     def visible(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """(queries, keys): which nodes each node attends to."""

@@ -92,17 +92,19 @@ def accumulate_gradients(model: Model, lessons: Sequence[Lesson]) -> float:
     total = 0.0
     for batch in batches(forward, jobs, range(len(jobs))) if is_plain else _packs(model, jobs):
         logprobs = (_plain if is_plain else _packed)(forward, [jobs[index] for index in batch])
-        loss = -torch.stack([weights[i] * own.sum() for i, own in zip(batch, logprobs, strict=True)]).sum()
+        loss = -torch.stack(
+            [weights[i] * found.sum() for i, found in zip(batch, logprobs, strict=True)]
+        ).sum()
         loss.backward()
         total += loss.item()
     return total
 
 
 def _packs(model: Model, jobs: Sequence[Job]) -> Iterator[list[int]]:
-    """Neighbours in the tree, within the token budget. Gradients cannot cross from one pass to the next."""
+    """Group the jobs into packs within the token budget. Jobs stay whole: gradients cannot cross passes."""
     pack: list[int] = []
     for index in Trie(jobs).order:
-        if pack and len(Trie([jobs[own] for own in (*pack, index)])) > model.token_budget:
+        if pack and len(Trie([jobs[member] for member in (*pack, index)])) > model.token_budget:
             yield pack
             pack = []
         pack.append(index)
@@ -125,8 +127,8 @@ def _plain(forward: Forward, jobs: Sequence[Job]) -> list[Tensor]:
 
 
 def _logprobs(forward: Forward, inputs: dict, edits: dict, targets: Sequence[np.ndarray]) -> list[Tensor]:
-    """Each job's targets are (row of the flattened batch, token) pairs."""
+    """The log-probabilities of each job's targets, which are (row of the flattened batch, token) pairs."""
     rows = np.unique(np.concatenate(targets)[:, 0])
     logits = forward.logits(inputs, edits=edits, rows=rows)
     logprobs = cast(Tensor, logits).log_softmax(dim=1)
-    return [logprobs[np.searchsorted(rows, own[:, 0]).tolist(), own[:, 1].tolist()] for own in targets]
+    return [logprobs[np.searchsorted(rows, pairs[:, 0]).tolist(), pairs[:, 1].tolist()] for pairs in targets]

@@ -37,8 +37,8 @@ def assert_matches_transformers(network, jobs, results, tolerance=1e-4):
     for job, result in zip(jobs, results, strict=True):
         states, logprobs = reference(network, job.ids)
         for layer in job.pool.layers if job.pool else ():
-            own = states[layer][slice(*job.pool.span)]
-            expected = {"mean": own.mean(0), "last": own[-1], "tokens": own}[job.pool.mode]
+            on_span = states[layer][slice(*job.pool.span)]
+            expected = {"mean": on_span.mean(0), "last": on_span[-1], "tokens": on_span}[job.pool.mode]
             assert_close(result.states[layer], expected, tolerance)
         expected = [logprobs[at, token] for at, token in job.targets]
         np.testing.assert_allclose(result.logprobs, expected, atol=10 * tolerance)

@@ -28,7 +28,7 @@ PLACES = {
 }
 TOKENS = [7, 300, 11]
 START = list(range(20, 31))
-LOOKS = [
+REQUESTS = [
     InspectionRequest(ids, TOKENS)
     for ids in ([*START, 40, 41, 42], [*START, 50, 51, 52], START, [9, 8], START)
 ]
@@ -57,16 +57,16 @@ def plain(eager, ids, *hooks):
 @pytest.mark.parametrize("family", [*PACKED, "phi3_longrope"])
 def test_attention_entropy_and_the_last_lens_equal_eager_transformers(family):
     model, eager = models(family)
-    for look, sight in zip(
-        LOOKS, inspect(model, LOOKS, attention=True, outputs=True, lens=True), strict=True
+    for request, inspection in zip(
+        REQUESTS, inspect(model, REQUESTS, attention=True, outputs=True, lens=True), strict=True
     ):
-        output, logprobs = plain(eager, look.ids)
+        output, logprobs = plain(eager, request.ids)
         weights = torch.stack(output.attentions)[:, 0, :, -1].numpy()
-        assert_close(sight.attention, weights)
-        assert_close(sight.entropy, entropy(weights, axis=-1))
-        assert_close(sight.logprobs, logprobs)
-        assert_close(sight.lens[-1], logprobs)
-        assert sight.mlps.shape == (3, 1, 32)
+        assert_close(inspection.attention, weights)
+        assert_close(inspection.entropy, entropy(weights, axis=-1))
+        assert_close(inspection.logprobs, logprobs)
+        assert_close(inspection.lens[-1], logprobs)
+        assert inspection.mlps.shape == (3, 1, 32)
 
 
 @pytest.mark.parametrize("path", ["auto", "reference"])
@@ -77,9 +77,11 @@ def test_outputs_and_ablations_equal_hooks_on_plain_transformers(family, path):
     rng = np.random.default_rng(0)
     head, mlp = rng.normal(size=(2, 8)).astype("f"), rng.normal(size=32).astype("f")
     ablations = {Component(1, 2): head, Component(2): mlp}
-    looks = [replace(look, last=2, ablations=own) for look in LOOKS for own in (ablations, {})]
+    requests = [
+        replace(request, last=2, ablations=ablated) for request in REQUESTS for ablated in (ablations, {})
+    ]
     model.token_budget = 9 if path == "auto" else 64
-    sights = inspect(model, looks, outputs=True, path=path)
+    inspections = inspect(model, requests, outputs=True, path=path)
     model.token_budget = 9
 
     def set_head(_, inputs):
@@ -89,55 +91,57 @@ def test_outputs_and_ablations_equal_hooks_on_plain_transformers(family, path):
         output[0, -2:] = torch.tensor(mlp)
 
     seen = {}
-    for look, sight in zip(looks, sights, strict=True):
+    for request, inspection in zip(requests, inspections, strict=True):
         first, second, third = eager.get_submodule(blocks)
         hooks = [
             third.get_submodule(projection).register_forward_pre_hook(lambda _, x: seen.update(heads=x[0])),
             third.mlp.register_forward_hook(lambda _, x, output: seen.update(mlp=output)),
         ]
-        if look.ablations:
+        if request.ablations:
             hooks.append(first.get_submodule(projection).register_forward_pre_hook(set_head))
             hooks.append(second.mlp.register_forward_hook(set_mlp))
-        assert_close(sight.logprobs, plain(eager, look.ids, *hooks)[1])
-        assert_close(sight.heads[2], seen["heads"][0, -2:].reshape(2, 4, 8).numpy())
-        assert_close(sight.mlps[2], seen["mlp"][0, -2:].numpy())
-    assert abs(sights[0].logprobs - sights[1].logprobs).max() > 0.01
+        assert_close(inspection.logprobs, plain(eager, request.ids, *hooks)[1])
+        assert_close(inspection.heads[2], seen["heads"][0, -2:].reshape(2, 4, 8).numpy())
+        assert_close(inspection.mlps[2], seen["mlp"][0, -2:].numpy())
+    assert abs(inspections[0].logprobs - inspections[1].logprobs).max() > 0.01
 
 
 @pytest.mark.parametrize("family", PLACES)
 def test_the_lens_is_the_models_own_ending_on_an_earlier_layer(family):
     model, eager = models(family)
-    (sight,) = inspect(model, LOOKS[:1], lens=True)
-    for layer, state in enumerate(plain(eager, LOOKS[0].ids)[0].hidden_states[:-1]):
-        skip = eager.get_submodule(PLACES[family][2]).register_forward_pre_hook(lambda *_, own=state: own)
-        assert_close(sight.lens[layer], plain(eager, LOOKS[0].ids, skip)[1])
+    (inspection,) = inspect(model, REQUESTS[:1], lens=True)
+    for layer, state in enumerate(plain(eager, REQUESTS[0].ids)[0].hidden_states[:-1]):
+        skip = eager.get_submodule(PLACES[family][2]).register_forward_pre_hook(
+            lambda *_, earlier=state: earlier
+        )
+        assert_close(inspection.lens[layer], plain(eager, REQUESTS[0].ids, skip)[1])
 
 
 @pytest.mark.parametrize("path", ["auto", "reference"])
 @pytest.mark.parametrize("family", PLACES)
 def test_its_own_pattern_changes_nothing_and_anothers_mixes_the_same_values(family, path):
     model, _ = models(family)
-    own, other = inspect(model, LOOKS[:2], attention=True, outputs=True)
+    intact, other = inspect(model, REQUESTS[:2], attention=True, outputs=True)
     on_one_token = [np.tile(row, (4, 1)) for row in np.eye(14, dtype="f")]
     patches = [
-        dict(enumerate(own.attention, 1)),
+        dict(enumerate(intact.attention, 1)),
         *({2: each} for each in (other.attention[1], *on_one_token)),
     ]
-    looks = [replace(LOOKS[0], patches=each) for each in patches]
-    same, patched, *single = inspect(model, looks, outputs=True, path=path)
-    assert_close(same.logprobs, own.logprobs, 1e-5)
-    assert abs(patched.logprobs - own.logprobs).max() > 1e-3
+    requests = [replace(REQUESTS[0], patches=each) for each in patches]
+    same, patched, *single = inspect(model, requests, outputs=True, path=path)
+    assert_close(same.logprobs, intact.logprobs, 1e-5)
+    assert abs(patched.logprobs - intact.logprobs).max() > 1e-3
     # All attention on one token gives that token's value.
-    values = np.stack([sight.heads[1, 0] for sight in single], axis=1)
-    for source, found in ((own, own), (other, patched)):
+    values = np.stack([inspection.heads[1, 0] for inspection in single], axis=1)
+    for source, found in ((intact, intact), (other, patched)):
         assert_close(found.heads[1, 0], np.einsum("ht,htd->hd", source.attention[1], values))
 
 
 def test_edits_act_as_they_do_in_jobs():
     model, _ = models("llama")
     edits = [Edit("add", 1, (9, 14), np.linspace(-2, 2, 32, dtype="f"))]
-    edited, unedited = inspect(model, [replace(LOOKS[0], edits=edits), LOOKS[0]])
-    (result,) = run_jobs(model, [Job(LOOKS[0].ids, targets=[(13, one) for one in TOKENS], edits=edits)])
+    edited, unedited = inspect(model, [replace(REQUESTS[0], edits=edits), REQUESTS[0]])
+    (result,) = run_jobs(model, [Job(REQUESTS[0].ids, targets=[(13, one) for one in TOKENS], edits=edits)])
     assert_close(edited.logprobs, result.logprobs)
     assert abs(edited.logprobs - unedited.logprobs).max() > 0.01
 
@@ -153,10 +157,10 @@ def test_the_model_is_restored_after_a_run_and_after_an_error():
 
     before = state()
     assert before[0] == "sdpa"
-    inspect(model, LOOKS, attention=True, outputs=True, lens=True)
+    inspect(model, REQUESTS, attention=True, outputs=True, lens=True)
     assert state() == before
     with pytest.raises(ProbekitError, match="beyond the window"):
-        inspect(model, [replace(LOOKS[0], patches={1: np.full((4, 14), 1 / 14)})])
+        inspect(model, [replace(REQUESTS[0], patches={1: np.full((4, 14), 1 / 14)})])
     assert state() == before
 
 
@@ -172,25 +176,27 @@ def test_the_model_is_restored_after_a_run_and_after_an_error():
 )
 def test_what_the_model_lacks_is_refused(changes, message):
     with pytest.raises(ProbekitError, match=message):
-        inspect(models("llama")[0], [replace(LOOKS[0], **changes)])
+        inspect(models("llama")[0], [replace(REQUESTS[0], **changes)])
 
 
 def test_an_untested_family_is_refused_by_name():
     with pytest.raises(ProbekitError, match=r"\(bloom\) cannot be inspected.*gpt_neox"):
-        inspect(wrap_model(tiny_network("bloom"), tiny_tokenizer()), LOOKS)
+        inspect(wrap_model(tiny_network("bloom"), tiny_tokenizer()), REQUESTS)
 
 
 def test_a_question_is_read_where_its_options_part():
-    look = InspectionRequest.at_parting(Choice([1, 2], [[3, 4, 5], [3, 6]], []))
-    assert (look.ids, look.tokens) == ([1, 2, 3], [4, 6])
+    request = InspectionRequest.at_parting(Choice([1, 2], [[3, 4, 5], [3, 6]], []))
+    assert (request.ids, request.tokens) == ([1, 2, 3], [4, 6])
     with pytest.raises(ProbekitError, match="same token"):
         InspectionRequest.at_parting(Choice([1], [[3, 4], [3, 5], [6]], []))
 
 
 def test_the_gpu_agrees_with_the_cpu(gpu):
-    look = replace(LOOKS[0], ablations={Component(1, 0): np.ones(8)}, patches={2: np.full((4, 14), 1 / 14)})
+    request = replace(
+        REQUESTS[0], ablations={Component(1, 0): np.ones(8)}, patches={2: np.full((4, 14), 1 / 14)}
+    )
     cpu, moved = (
-        inspect(wrap_model(network, tiny_tokenizer()), [look], attention=True, outputs=True, lens=True)[0]
+        inspect(wrap_model(network, tiny_tokenizer()), [request], attention=True, outputs=True, lens=True)[0]
         for network in (tiny_network(), tiny_network().to(gpu))
     )
     for name, expected in vars(cpu).items():

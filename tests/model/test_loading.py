@@ -82,8 +82,8 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
 
 def test_code_in_a_models_folder_does_not_run_unless_asked(tmp_path):
     config = save_tiny(tmp_path) / "config.json"
-    own = {"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}
-    config.write_text(json.dumps(json.loads(config.read_text()) | own))
+    homemade = {"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | homemade))
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(ProbekitError, match="trust_remote_code"):
         load_model(tmp_path)

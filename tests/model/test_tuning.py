@@ -71,8 +71,8 @@ def test_training_learns_the_targets_and_leaves_the_model_as_it_was():
             tuner.step(LESSONS, learning_rate=rate)
         scores = score_choices(model, [one.choice for one in LESSONS], edits=[one.edits for one in LESSONS])
         assert model.identity() != before
-    for own, lesson in zip(scores, LESSONS, strict=True):
-        assert np.exp(own) / np.exp(own).sum() == pytest.approx(lesson.target, abs=0.05)
+    for logprobs, lesson in zip(scores, LESSONS, strict=True):
+        assert np.exp(logprobs) / np.exp(logprobs).sum() == pytest.approx(lesson.target, abs=0.05)
     assert model.identity() == before
     assert all(weight.requires_grad for weight in model.network.parameters())
 
