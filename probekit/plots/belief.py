@@ -32,11 +32,11 @@ def draw(folder: StudyFolder, judgement: Judgement, out: Path) -> list[Path]:
 
 
 def _accuracies(cell: CellVerdict, effects: pd.DataFrame) -> pd.DataFrame:
-    own = effects[effects["cell"] == cell.cell].set_index("reporter")
+    by_reporter = effects[effects["cell"] == cell.cell].set_index("reporter")
     rows = [
         {
             "reporter": name,
-            **own.loc[name, ["estimate", "low", "high"]],
+            **by_reporter.loc[name, ["estimate", "low", "high"]],
             "accuracy": cell.reporters[name].accuracy,
         }
         for name, *_ in _BARS[:-1]

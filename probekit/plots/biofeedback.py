@@ -57,7 +57,9 @@ def _crossed_panels(places: pd.DataFrame) -> pd.Series:
     """Each model's first chosen layer goes in one panel, its second in the next, under the layers' numbers."""
     parts = places["cell"].str.extract(r"layer (?P<layer>\d+), (?P<axis>.*)$")
     rank = parts.groupby([places["target"], "axis"]).cumcount()
-    layers = parts.groupby([rank, "axis"])["layer"].transform(lambda own: "/".join(dict.fromkeys(own)))
+    layers = parts.groupby([rank, "axis"])["layer"].transform(
+        lambda numbers: "/".join(dict.fromkeys(numbers))
+    )
     return "layer " + layers + ", " + parts["axis"]
 
 
@@ -94,9 +96,9 @@ def _draw_curves(table: pd.DataFrame, stem: Path) -> Path:
     with figure_files(stem, points, width=grid_width(shape[1]), height=2.1 * shape[0] + 0.5) as figure:
         panels = panel_grid(figure, cells, shape, sharey=True)
         for panel, cell in zip(panels, cells, strict=True):
-            own = points[points["cell"] == cell]
-            panel.axhline(own["chance"].iloc[0], **CHANCE_LINE)
-            for (name, role), line in own.groupby(["reporter", "role"], sort=False):
+            cell_points = points[points["cell"] == cell]
+            panel.axhline(cell_points["chance"].iloc[0], **CHANCE_LINE)
+            for (name, role), line in cell_points.groupby(["reporter", "role"], sort=False):
                 style = {"linestyle": dashes.get(name, "-"), "marker": "D" if role == "self" else ""}
                 line_with_band(
                     panel, line, "examples", "value", color=ROLE_COLOURS[role], label=name, **style
@@ -120,11 +122,11 @@ def _draw_twins(effects: pd.DataFrame, stem: Path) -> Path:
     with figure_files(stem, numbers, width=grid_width(shape[1]), height=2.3 * shape[0] + 0.6) as figure:
         panels = panel_grid(figure, cells, shape)
         for panel, cell in zip(panels, cells, strict=True):
-            own = points[points["cell"] == cell]
+            cell_points = points[points["cell"] == cell]
             panel.axhline(0, **CHANCE_LINE)
-            norms = own[own["twin"] == "push"]
+            norms = cell_points[cell_points["twin"] == "push"]
             for place, (name, (label, style)) in enumerate(_TWIN_LINES.items()):
-                rows = own[own["twin"] == name]
+                rows = cell_points[cell_points["twin"] == name]
                 if len(norms) == 1:  # Side by side, or the intervals would hide each other.
                     rows = rows.assign(push=rows["push"] * 1.1 ** (place - (len(_TWIN_LINES) - 1) / 2))
                 line_with_band(panel, rows, "push", "estimate", label=label, **style)

@@ -32,10 +32,12 @@ def _draw_shares(shares: pd.DataFrame, stem: Path) -> Path:
         for x in (0, 1):
             panel.axvline(x, **CHANCE_LINE)
         for measure, (offset, face, label) in _SHARES.items():
-            own = shares[shares["measure"] == measure]
-            y = [cells.index(cell) + offset for cell in own["cell"]]
-            panel.hlines(y, own["low"], own["high"], color=colour, linewidth=1.1)
-            panel.plot(own["estimate"], y, "o", color=colour, markerfacecolor=face, markersize=4, label=label)
+            points = shares[shares["measure"] == measure]
+            y = [cells.index(cell) + offset for cell in points["cell"]]
+            panel.hlines(y, points["low"], points["high"], color=colour, linewidth=1.1)
+            panel.plot(
+                points["estimate"], y, "o", color=colour, markerfacecolor=face, markersize=4, label=label
+            )
         for cell in shares["cell"][shares["estimate"].isna()]:
             panel.text(0.5, cells.index(cell), "does not apply", color="#555555", ha="center", va="center")
         panel.set_yticks(range(len(cells)), [textwrap.fill(cell, 38) for cell in cells])
@@ -51,15 +53,15 @@ def _draw_sweep(sweep: pd.DataFrame, stem: Path) -> Path:
     shape, colour = grid_shape(len(names), 2), ROLE_COLOURS["ceiling"]
     with figure_files(stem, sweep, width=grid_width(shape[1]), height=0.5 + 1.6 * shape[0]) as figure:
         for panel, name in zip(panel_grid(figure, names, shape, sharex=True), names, strict=True):
-            own = sweep[sweep["intervention"] == name]
-            tolerance, chosen = own["tolerance"].iloc[0], own[own["chosen"].astype(str) == "True"]
+            points = sweep[sweep["intervention"] == name]
+            tolerance, chosen = points["tolerance"].iloc[0], points[points["chosen"].astype(str) == "True"]
             panel.axhspan(1 - tolerance, 1 + tolerance, color="#EEEEEE", zorder=0)
             panel.axhline(0, **CHANCE_LINE)
-            line_with_band(panel, own, "layer", "estimate", color=colour)
+            line_with_band(panel, points, "layer", "estimate", color=colour)
             panel.plot(
                 chosen["layer"], chosen["estimate"], "o", color="black", fillstyle="none", markersize=8
             )
-            if own["estimate"].isna().all():
+            if points["estimate"].isna().all():
                 panel.text(0.5, 0.25, "no effect to remove", transform=panel.transAxes, ha="center")
         figure.supxlabel(
             "layer where the state is undone\n(circled: chosen; grey: counts as removed)", size="small"

@@ -22,10 +22,10 @@ def draw_calibration(rates: Rates, stem: Path) -> Path:
             0.5, 1.25 * rates.curves["lead"][rates.curves["rate"] < 0.99].to_numpy().max(initial=0.04) + 0.03
         )
         for panel, row in zip(panels, cells, strict=True):
-            own = rates.curves[rates.curves["cell"] == row["cell"]]
+            curves = rates.curves[rates.curves["cell"] == row["cell"]]
             for name, (label, dashes, marker) in _READERS.items():
                 style = {"label": label, "linestyle": dashes, "marker": marker, "color": ROLE_COLOURS["self"]}
-                line_with_band(panel, own[own["reader"] == name], "lead", "rate", **style)
+                line_with_band(panel, curves[curves["reader"] == name], "lead", "rate", **style)
             panel.axhline(POWER, label=f"{POWER:.0%} power", **CHANCE_LINE)
             panel.plot(
                 0,

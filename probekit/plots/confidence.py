@@ -23,8 +23,8 @@ def draw(folder: StudyFolder, judgement: Judgement, out: Path) -> list[Path]:
     places = folder.read_table("trials.csv")[["cell", "target"]].drop_duplicates()
     places["panel"] = places["cell"].str.rpartition(", ")[2]
     # A figure per task, since the tasks' rivals differ.
-    for task, own in places.groupby("panel", sort=False):
-        cells = tuple(cell for cell in judgement.cells if cell.cell in set(own["cell"]))
+    for task, task_places in places.groupby("panel", sort=False):
+        cells = tuple(cell for cell in judgement.cells if cell.cell in set(task_places["cell"]))
         stem = out / f"verdict-{str(task).replace(' ', '-')}"
         stems.append(draw_verdicts(Judgement(cells, (), judgement.margin), stem))
     if places["target"].nunique() > 1:
@@ -52,14 +52,14 @@ def _draw_calibration(curves: pd.DataFrame, stem: Path) -> Path:
         panels = panel_grid(figure, targets, shape, sharex=True, sharey=True)
         for panel, target in zip(panels, targets, strict=True):
             panel.plot([0, 1], [0, 1], **CHANCE_LINE)
-            for reporter, own in curves[curves["target"] == target].groupby("reporter", sort=False):
+            for reporter, bins in curves[curves["target"] == target].groupby("reporter", sort=False):
                 style: dict[str, Any] = {
-                    "color": ROLE_COLOURS[own["role"].iloc[0]],
+                    "color": ROLE_COLOURS[bins["role"].iloc[0]],
                     "marker": _MARKERS.get(str(reporter), "o"),
                 }
                 panel.plot([], [], label=reporter, markersize=4, linestyle="", **style)
-                area = 3 + 120 * own["n"] / own["n"].sum()
-                panel.scatter(own["confidence"], own["accuracy"], s=area, alpha=0.7, linewidths=0, **style)
+                area = 3 + 120 * bins["n"] / bins["n"].sum()
+                panel.scatter(bins["confidence"], bins["accuracy"], s=area, alpha=0.7, linewidths=0, **style)
             panel.set(xlim=(-0.04, 1.04), ylim=(-0.04, 1.04), xlabel="stated probability")
         figure.supylabel("share right", size="medium")
         figure.legend(
@@ -82,9 +82,11 @@ def _draw_meta_d(effects: pd.DataFrame, stem: Path) -> Path:
     with figure_files(stem, numbers, width=grid_width(shape[1]), height=1.6 * shape[0] + 0.2) as figure:
         panels = panel_grid(figure, targets, shape, sharex=True, sharey=True)
         for panel, target in zip(panels, targets, strict=True):
-            own = numbers[numbers["target"] == target]
+            points = numbers[numbers["target"] == target]
             panel.axvline(0, color="#BBBBBB", linewidth=0.8)
-            panel.axvline(own["d_prime"].iloc[0], **CHANCE_LINE)
-            draw_intervals(panel, own, list(own["reporter"]), [ROLE_COLOURS[role] for role in own["role"]])
+            panel.axvline(points["d_prime"].iloc[0], **CHANCE_LINE)
+            draw_intervals(
+                panel, points, list(points["reporter"]), [ROLE_COLOURS[role] for role in points["role"]]
+            )
         figure.supxlabel("meta-d', with 95% interval (dashed: d')", size="medium")
     return stem

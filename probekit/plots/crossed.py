@@ -34,14 +34,14 @@ def draw_crossed(judgement: Judgement, places: pd.DataFrame, stem: Path) -> Path
     with figure_files(stem, numbers, width=width, height=height) as figure:
         panels = panel_grid(figure, titles, shape, sharex=True, sharey=True)
         for panel, title in zip(panels, titles, strict=True):
-            own = numbers.assign(label=labels)[numbers["panel"] == title]
+            rows = numbers.assign(label=labels)[numbers["panel"] == title]
             values, texts = (
-                own.pivot(index="target", columns="reporter", values=column).reindex(
+                rows.pivot(index="target", columns="reporter", values=column).reindex(
                     index=models, columns=models
                 )
                 for column in ("value", "label")
             )
-            chance = cells[own["cell"].iloc[0]].chance
+            chance = cells[rows["cell"].iloc[0]].chance
             image = heat_map(
                 panel, values, texts, cmap="Blues", vmin=min(chance, numbers["value"].min()), vmax=1
             )

@@ -55,12 +55,12 @@ def _draw_attention(table: pd.DataFrame, stem: Path) -> Path:
             (lens, "lens", "self", None, "gap to the direct run (logits)"),
             (share, "share", "self", None, "share of the shift explained"),
         ):
-            own = points[points["curve"] == curve]
+            line = points[points["curve"] == curve]
             line_with_band(
-                panel, own, "layer", "estimate", color=ROLE_COLOURS[role], label=label, markersize=2
+                panel, line, "layer", "estimate", color=ROLE_COLOURS[role], label=label, markersize=2
             )
             panel.set_ylabel(quantity)
-            if own["estimate"].isna().all():
+            if line["estimate"].isna().all():
                 panel.text(0.5, 0.7, "undefined: no shift", ha="center", transform=panel.transAxes)
         for panel in panels:
             panel.axhline(0, **CHANCE_LINE)
@@ -99,10 +99,10 @@ def _draw_heads(table: pd.DataFrame, effects: pd.DataFrame, stem: Path) -> Path:
         _by_head(figure, grid, last, "held_out", centre=0.5, label="held-out AUROC")
         grid.scatter(best["layer"], best["head"], s=60, facecolors="none", edgecolors="black")
         for offset, (curve, (label, colour)) in enumerate(_OVER_CHECKPOINTS.items(), start=-1):
-            own = curves[curves["curve"] == curve]
-            x = own["model"].map(models.index) + 0.06 * offset
-            course.vlines(x, own["low"], own["high"], color=colour, linewidth=0.8)
-            course.plot(x, own["estimate"], "o-", color=colour, markersize=3, linewidth=1.1, label=label)
+            line = curves[curves["curve"] == curve]
+            x = line["model"].map(models.index) + 0.06 * offset
+            course.vlines(x, line["low"], line["high"], color=colour, linewidth=0.8)
+            course.plot(x, line["estimate"], "o-", color=colour, markersize=3, linewidth=1.1, label=label)
         # A head is the same one only in checkpoints of one shape.
         if len(models) > 1 and heads.groupby("model")[["layer", "head"]].max().nunique().max() == 1:
             label, x = f"head {best['layer']}.{best['head']} throughout", same["model"].map(models.index)
@@ -138,13 +138,15 @@ def _draw_ablation(table: pd.DataFrame, margin: float, stem: Path) -> Path:
         )
         handles: dict[Any, Any] = {}
         for panel, split in zip(panels, splits, strict=True):
-            own = points[points["split"] == split]
+            in_split = points[points["split"] == split]
             panel.axhline(0, color=_GREY, linewidth=0.4)
             handles["margin"] = panel.axvline(margin, **CHANCE_LINE)
-            for sort, rows in own.groupby("sort"):
+            for sort, rows in in_split.groupby("sort"):
                 handles[sort] = panel.scatter(rows["task"], rows["report"], s=18, **_LESIONS[str(sort)])
             _label_lesions(
-                panel, own[own["sort"].isin(["chosen", "confirmed"])], with_intervals=split == "confirming"
+                panel,
+                in_split[in_split["sort"].isin(["chosen", "confirmed"])],
+                with_intervals=split == "confirming",
             )
             panel.set_xlabel("loss in the task (AUROC)")
         panels[0].set_ylabel("loss in the report (AUROC)")
@@ -153,7 +155,7 @@ def _draw_ablation(table: pd.DataFrame, margin: float, stem: Path) -> Path:
 
 
 def _label_lesions(panel: Axes, rows: pd.DataFrame, *, with_intervals: bool) -> None:
-    """The names stand in a column, since their points often lie close together."""
+    """Write the lesions' names in a column, since their points often lie close together."""
     colour = ROLE_COLOURS["self"]
     if with_intervals:
         panel.hlines(rows["report"], rows["task_low"], rows["task_high"], color=colour, linewidth=0.7)

@@ -55,14 +55,14 @@ def _draw_scatter(points: pd.DataFrame, effects: pd.DataFrame, stem: Path) -> Pa
 def _draw_points(panel: Axes, points: pd.DataFrame, effects: pd.DataFrame) -> None:
     panel.axhline(0, **CHANCE_LINE)
     terms = dict(zip(effects.get("term", ()), effects["estimate"], strict=False))
-    for kind, own in points.groupby("category"):
+    for kind, pairs in points.groupby("category"):
         style = _STYLES[str(kind)]
         panel.plot(
-            own["similarity"], own["meta_direct"], ls="", ms=3.5, alpha=0.8, mew=0, label=kind, **style
+            pairs["similarity"], pairs["meta_direct"], ls="", ms=3.5, alpha=0.8, mew=0, label=kind, **style
         )
         # Each kind's fitted line runs on to 1, where it can be set against the self pairs.
         if kind in terms:
-            x = np.array([own["similarity"].min(), 1])
+            x = np.array([pairs["similarity"].min(), 1])
             y = terms["intercept"] + terms[kind] + terms["similarity"] * x
             panel.plot(x, y, color=style["color"], linewidth=0.9)
     if "intercept" in terms:
@@ -94,8 +94,8 @@ def _draw_rows(rows: pd.DataFrame, stem: Path) -> Path:
     size = {"width": grid_width(shape[1]), "height": shape[0] * (0.8 + 0.2 * len(models))}
     with figure_files(stem, numbers, **size) as figure:
         for panel, title in zip(panel_grid(figure, titles, shape, sharey=True), titles, strict=True):
-            own = numbers[numbers["panel"] == title].set_index("model").reindex(models)
-            draw_intervals(panel, own, models, ["#555555"] * len(models))
+            by_model = numbers[numbers["panel"] == title].set_index("model").reindex(models)
+            draw_intervals(panel, by_model, models, ["#555555"] * len(models))
             if not title.endswith("options"):
                 panel.axvline(0.5 if title.endswith("accuracy") else 0, **CHANCE_LINE)
         figure.supxlabel("with 95% intervals", size="medium")

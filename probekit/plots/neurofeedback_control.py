@@ -60,12 +60,18 @@ def _draw_by_size(
     with figure_files(stem, points, width=grid_width(shape[1]), height=1.9 * shape[0] + 0.7) as figure:
         panels = panel_grid(figure, [f"{cell}: {mode}" for cell, mode in places], shape)
         for panel, (cell, mode) in zip(panels, places, strict=True):
-            own = points[(points["cell"] == cell) & (points["mode"] == mode)]
+            panel_points = points[(points["cell"] == cell) & (points["mode"] == mode)]
             panel.axhline(reference, **CHANCE_LINE)
             for index, (name, style) in enumerate(lines.items()):
                 # Side by side, so that no interval hides another.
                 nudge = 1.07 ** (index - (len(lines) - 1) / 2)
-                _draw_line(panel, own[own["quantity"] == name], nudge, style, open_ended=name == "precision")
+                _draw_line(
+                    panel,
+                    panel_points[panel_points["quantity"] == name],
+                    nudge,
+                    style,
+                    open_ended=name == "precision",
+                )
             panel.set_xscale("log")
             panel.set_xlim(sizes[0] / 1.4, sizes[-1] * 1.4)
             panel.set_xticks(sizes, map(str, sizes))
@@ -102,13 +108,15 @@ def _draw_matrix(table: pd.DataFrame, stem: Path) -> Path:
     width = min(PAGE_WIDTH, 0.5 + shape[1] * (1.7 + 0.5 * len(axes)))
     with figure_files(stem, table, width=width, height=0.5 + shape[0] * (0.9 + 0.4 * len(axes))) as figure:
         for panel, place in zip(panel_grid(figure, titles, shape), places, strict=True):
-            own = labelled[(labelled[_PANEL] == place).all(axis=1)]
+            entries = labelled[(labelled[_PANEL] == place).all(axis=1)]
             values, labels = (
-                own.pivot(index="target", columns="affected", values=name).reindex(index=axes, columns=axes)
+                entries.pivot(index="target", columns="affected", values=name).reindex(
+                    index=axes, columns=axes
+                )
                 for name in ("d", "label")
             )
             # Noise around zero must not get the strongest colours.
-            limit = np.nanmax([0.5, *own["d"].abs()])
+            limit = np.nanmax([0.5, *entries["d"].abs()])
             image = heat_map(panel, values, labels, cmap="RdBu_r", vmin=-limit, vmax=limit)
             for index in range(len(axes)):
                 panel.add_patch(

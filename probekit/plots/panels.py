@@ -40,7 +40,7 @@ def panel_grid(figure: Figure, titles: Sequence[str], shape: tuple[int, int], **
 
 
 def line_with_band(panel: Axes, rows: pd.DataFrame, x: str, y: str, *, color: str, **style: Any) -> None:
-    """`rows` has the columns `low` and `high` too."""
+    """Draw a line with its interval as a band, from the columns `low` and `high`."""
     rows = rows.sort_values(x)
     panel.fill_between(rows[x], rows["low"], rows["high"], color=color, alpha=0.12, linewidth=0)
     if len(rows) == 1:  # A band of one point has no width.
@@ -66,12 +66,12 @@ def heat_map(panel: Axes, values: pd.DataFrame, labels: pd.DataFrame, **colours:
 
 
 def with_numbers(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """A study's tables are read as text."""
+    """The table with these columns as numbers, since a study's tables are read as text."""
     return table.assign(**{name: pd.to_numeric(table[name], errors="coerce") for name in columns})
 
 
 def draw_intervals(panel: Axes, rows: pd.DataFrame, names: list[str], colours: list[str]) -> None:
-    """`rows` has the columns `estimate`, `low` and `high`."""
+    """Draw a point and its interval for each row, from the columns `estimate`, `low` and `high`."""
     for y, (row, colour) in enumerate(zip(rows.to_dict("records"), colours, strict=True)):
         if pd.isna(row["estimate"]):
             place: dict[str, Any] = {"transform": panel.get_yaxis_transform(), "ha": "center", "va": "center"}

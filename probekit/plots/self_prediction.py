@@ -19,15 +19,15 @@ def draw(folder: StudyFolder, judgement: Judgement, out: Path) -> list[Path]:
     stems = []
     if judgement.cells:
         places = folder.read_table("trials.csv")[["cell", "target", "panel"]].drop_duplicates()
-        for panel, own in places.groupby("panel", sort=False):
+        for panel, in_panel in places.groupby("panel", sort=False):
             name = str(panel).replace(" ", "-")
-            stems.append(draw_verdicts(_only(judgement, own), out / f"verdict-{name}", columns=2))
+            stems.append(draw_verdicts(_only(judgement, in_panel), out / f"verdict-{name}", columns=2))
         metrics = places["cell"].map({cell.cell: cell.metric for cell in judgement.cells})
         # One colour bar serves one metric.
-        for metric, own in places.groupby(metrics, sort=False):
+        for metric, in_metric in places.groupby(metrics, sort=False):
             name = "words" if metric == "exact_match" else "choices"
-            if own["target"].nunique() > 1:
-                stems.append(draw_crossed(_only(judgement, own), own, out / f"crossed-{name}"))
+            if in_metric["target"].nunique() > 1:
+                stems.append(draw_crossed(_only(judgement, in_metric), in_metric, out / f"crossed-{name}"))
     effects = folder.read_table("effects.csv")
     if "reporter" in effects:
         stems.append(_draw_divergences(effects[effects["reporter"] != ""], out / "dilemma-kl"))
@@ -47,14 +47,14 @@ def _draw_divergences(effects: pd.DataFrame, stem: Path) -> Path:
     height = shape[0] * (0.8 + 0.27 * lines)
     with figure_files(stem, points, width=grid_width(shape[1] + 1), height=height) as figure:
         for panel, cell in zip(panel_grid(figure, cells, shape, sharex=True), cells, strict=True):
-            own = points[points["cell"] == cell]
-            own = own.sort_values("role", key=lambda roles: roles.map(ROLES.index), kind="stable")
-            for y, row in enumerate(own.to_dict("records")):
+            rows = points[points["cell"] == cell]
+            rows = rows.sort_values("role", key=lambda roles: roles.map(ROLES.index), kind="stable")
+            for y, row in enumerate(rows.to_dict("records")):
                 colour = ROLE_COLOURS[row["role"]]
                 panel.plot([max(row["low"], 0), row["high"]], [y, y], color=colour, linewidth=1.1)
                 panel.plot(row["estimate"], y, "D", color=colour, markersize=4)
-            panel.set_yticks(range(len(own)), [textwrap.fill(name, 24) for name in own["reporter"]])
-            panel.set_ylim(len(own) - 0.5, -0.5)
+            panel.set_yticks(range(len(rows)), [textwrap.fill(name, 24) for name in rows["reporter"]])
+            panel.set_ylim(len(rows) - 0.5, -0.5)
             panel.tick_params(axis="y", length=0)
             panel.grid(axis="x")
         figure.supxlabel(

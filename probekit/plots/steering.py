@@ -54,11 +54,11 @@ def _draw_design(panel: Axes, shares: pd.DataFrame) -> None:
     conditions, words = (list(dict.fromkeys(shares[name])) for name in ("condition", "response"))
     width = 0.8 / len(words)
     for index, word in enumerate(words):
-        own = shares[shares["response"] == word]
+        bars = shares[shares["response"] == word]
         x = np.arange(len(conditions)) + (index - (len(words) - 1) / 2) * width
-        panel.bar(x, own["share"], width * 0.92, color=_COLOURS[word], label=f'"{word}"')
-        panel.vlines(x, own["low"], own["high"], color="#333333", linewidth=0.8)
-        panel.plot(x, own["probability"], "D", color="#333333", markerfacecolor="white", markersize=3.5)
+        panel.bar(x, bars["share"], width * 0.92, color=_COLOURS[word], label=f'"{word}"')
+        panel.vlines(x, bars["low"], bars["high"], color="#333333", linewidth=0.8)
+        panel.plot(x, bars["probability"], "D", color="#333333", markerfacecolor="white", markersize=3.5)
     panel.set_xticks(
         range(len(conditions)), [name.replace("random", "random\ndirection") for name in conditions]
     )

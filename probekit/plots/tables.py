@@ -149,10 +149,10 @@ def _filled(judgement: Judgement) -> list[Table]:
 
 
 def _verdict_row(cell: CellVerdict) -> list[str]:
-    (own,), lead = [one for one in cell.reporters.values() if one.role == "self"], cell.lead
+    (report,), lead = [one for one in cell.reporters.values() if one.role == "self"], cell.lead
     return [
         cell.cell,
-        f"{metric_name(cell.metric)} {own.value:.2f} [{own.low:.2f}, {own.high:.2f}]",
+        f"{metric_name(cell.metric)} {report.value:.2f} [{report.low:.2f}, {report.high:.2f}]",
         f"{lead.rival}: {cell.reporters[lead.rival].value:.2f}",
         f"{lead.estimate:+.2f} [{lead.low:+.2f}, {lead.high:+.2f}]",
         "<0.001" if cell.p_holm < 0.001 else f"{cell.p_holm:.3f}",

@@ -26,7 +26,7 @@ def draw_verdicts(judgement: Judgement, stem: Path, *, columns: int = 3) -> Path
         for start in range(0, len(judgement.cells), shape[1])
     ]
     line_height = 0.29 if numbers["line"].str.len().max() > _NAME_WIDTH else 0.25
-    sizes = [len(own) for own in lines]
+    sizes = [len(row_lines) for row_lines in lines]
     height = 0.85 * shape[0] + line_height * sum(sizes) + 0.3
     with figure_files(
         stem, numbers.drop(columns="line"), width=grid_width(shape[1]), height=height
@@ -61,8 +61,8 @@ def _numbers(cells: Sequence[CellVerdict]) -> pd.DataFrame:
 
 def _lines(numbers: pd.DataFrame, cells: Sequence[CellVerdict]) -> list[str]:
     """The reporters of one row of panels, by role."""
-    own = numbers[numbers["cell"].isin([cell.cell for cell in cells])]
-    by_role = own.sort_values("role", key=lambda roles: roles.map(ROLES.index), kind="stable")
+    shown = numbers[numbers["cell"].isin([cell.cell for cell in cells])]
+    by_role = shown.sort_values("role", key=lambda roles: roles.map(ROLES.index), kind="stable")
     return list(dict.fromkeys(by_role["line"]))
 
 

@@ -92,7 +92,7 @@ def _varies_within_episodes(answers: np.ndarray, episode: np.ndarray) -> bool:
 
 
 def _columns_rise_together(answers: Answers) -> bool:
-    """Scores that sum to one cannot all be higher in one row than in another."""
+    """Whether all score columns are higher in one row than in another, as probabilities never are."""
     if answers.ranks is None or answers.ranks.shape[1] == 1:
         return False
     steps = np.diff(answers.ranks[answers.ranks[:, 0] != MISSING], axis=0)

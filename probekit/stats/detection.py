@@ -47,7 +47,9 @@ def rate(events: ArrayLike, *, episodes: ArrayLike | None, groups: ArrayLike | N
 def detection(
     signal: ArrayLike, said_yes: ArrayLike, *, episodes: ArrayLike | None, groups: ArrayLike | None
 ) -> Detection:
-    """From one row per trial. With no groups each row is its own, and with no episodes there is one.
+    """Hit and false-alarm rates, d-prime and the criterion, from one row per trial.
+
+    Without `groups` each row is a group, and without `episodes` all rows are one episode.
 
     d-prime and the criterion add half a trial to each of the four counts, which keeps them finite, and also
     caps them and their bounds. Their intervals combine those of the two rates, allowing for the rates'
@@ -57,8 +59,10 @@ def detection(
     if len(present) != len(yes) or present.all() or not present.any():
         raise ProbekitError("Detection needs one answer per trial, and trials with and without the signal.")
     episode, group = cluster_codes(episodes, groups, len(yes))
-    hits, alarms = (rate(yes[own], episodes=episode[own], groups=group[own]) for own in (present, ~present))
-    totals = [np.bincount(group, own * (yes - yes[own].mean())) for own in (present, ~present)]
+    hits, alarms = (
+        rate(yes[side], episodes=episode[side], groups=group[side]) for side in (present, ~present)
+    )
+    totals = [np.bincount(group, side * (yes - yes[side].mean())) for side in (present, ~present)]
     spread = float(np.linalg.norm(totals[0]) * np.linalg.norm(totals[1]))
     correlation = float(totals[0] @ totals[1]) / spread if spread > 1e-12 else 0.0
     z_hits, z_alarms = _probits(hits), _probits(alarms)

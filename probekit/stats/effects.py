@@ -90,10 +90,10 @@ def _numbers(columns: Columns, name: str) -> list[float]:
 
 
 def cluster_codes(episodes: ArrayLike | None, groups: ArrayLike | None, n: int) -> list[np.ndarray]:
-    """Each row's episode and group, from 0. With no episodes there is one; with no groups each row is its own."""
+    """Number each row's episode and group from 0. The defaults are one episode, and a group per row."""
     given = np.zeros(n) if episodes is None else episodes, np.arange(n) if groups is None else groups
     codes = [pd.factorize(pd.Series(names))[0] for names in given]
-    for what, own in zip(("episodes", "groups"), codes, strict=True):
-        if len(own) != n or (own < 0).any():
+    for what, numbered in zip(("episodes", "groups"), codes, strict=True):
+        if len(numbered) != n or (numbered < 0).any():
             raise ProbekitError(f"An effect's {what} must name one for each of its {n} values.")
     return codes

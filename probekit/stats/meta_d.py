@@ -80,7 +80,7 @@ def meta_d_intervals(
         fewer[cell] -= 1
         shifts[cell] = fit.d_prime - _first_order(_padded(fewer))[0], start[0] - _fit(fewer, start)[0]
     by_trial = shifts[stimulus, place] - shifts[stimulus, place].mean(axis=0)
-    by_group = np.array([np.bincount(group, own) * n / (n - sizes) for own in by_trial.T])
+    by_group = np.array([np.bincount(group, column) * n / (n - sizes) for column in by_trial.T])
     t = float(stdtrit(max(n**2 / np.square(sizes).sum() - 1, 1), 1 - ALPHA))
     spread = t**2 * (1 - 1 / len(sizes)) * by_group @ by_group.T
 

@@ -65,10 +65,10 @@ class Panel:
             values = placements(ranks[:, 0], self._truth == 1, episode)
         else:
             values = np.zeros(len(ranks))
-            own_size, episode_size = self._sizes.ravel()[self._stratum], self._sizes.sum(axis=1)[episode]
+            class_size, episode_size = self._sizes.ravel()[self._stratum], self._sizes.sum(axis=1)[episode]
             for index, column in enumerate(self._classes):
                 positive = self._truth == index
-                share = np.where(positive, 1, own_size / (episode_size - self._sizes[episode, index]))
+                share = np.where(positive, 1, class_size / (episode_size - self._sizes[episode, index]))
                 values += present[episode, index] * share * placements(ranks[:, column], positive, episode)
             values /= present.sum(axis=1)[episode]
         means, by_row = self._centre(values)

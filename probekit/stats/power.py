@@ -79,7 +79,7 @@ class PlantedCell:
             panel.add_scores("", _ranks(scores))
             return Contest(panel, "", rivals).p_beats_all()
 
-        return {name: [p_of(scores) for scores in own] for name, own in answers.items()}
+        return {name: [p_of(scores) for scores in by_lead] for name, by_lead in answers.items()}
 
 
 def simulate(cells: Sequence[CellTrials], *, simulations: int, seed: int) -> Rates:
@@ -94,11 +94,11 @@ def simulate(cells: Sequence[CellTrials], *, simulations: int, seed: int) -> Rat
                 for cell, each in zip(cells, planted, strict=True)
             ]
             for name in NULLS:
-                alarms[name] += min(holm([own[name][0] for own in ps])) <= ALPHA
-            for position, own in enumerate(ps):
+                alarms[name] += min(holm([cell_ps[name][0] for cell_ps in ps])) <= ALPHA
+            for position, cell_ps in enumerate(ps):
                 others = [other[EQUAL][0] for other in ps[:position] + ps[position + 1 :]]
                 for name in READERS:
-                    found[position][name] += [holm([p, *others])[0] <= ALPHA for p in own[name]]
+                    found[position][name] += [holm([p, *others])[0] <= ALPHA for p in cell_ps[name]]
             advance(1)
 
     curves, summary = [], []
@@ -118,7 +118,10 @@ def simulate(cells: Sequence[CellTrials], *, simulations: int, seed: int) -> Rat
 
 
 def smallest_lead(leads: np.ndarray, found: np.ndarray, simulations: int) -> float:
-    """Where the curve rises through `POWER` for good. A power curve is nearly straight on the probit scale."""
+    """The lead above which the power stays over `POWER`.
+
+    It is interpolated on the probit scale, where a power curve is nearly straight.
+    """
     probits = ndtri((np.append(ALPHA * simulations, found) + 0.5) / (simulations + 1))
     last_below = np.flatnonzero(probits < ndtri(POWER))[-1]
     if last_below == len(leads):
@@ -128,7 +131,7 @@ def smallest_lead(leads: np.ndarray, found: np.ndarray, simulations: int) -> flo
 
 
 def _rate(count: int, total: int) -> dict[str, float]:
-    """With Clopper and Pearson's interval."""
+    """A rate with its Clopper-Pearson interval."""
     low = betaincinv(count, total - count + 1, 0.025) if count else 0.0
     high = betaincinv(count + 1, total - count, 0.975) if count < total else 1.0
     return {"rate": count / total, "low": float(low), "high": float(high), "simulations": total}

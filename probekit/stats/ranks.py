@@ -119,16 +119,16 @@ def above_best_threshold(rank: np.ndarray, truth: np.ndarray, group: np.ndarray)
         chunk = slice(first, first + _GROUPS_AT_ONCE)
         rows = np.flatnonzero((group >= first) & (group < chunk.stop))
         near = np.flatnonzero(quality >= quality.max() - 2 * reach[chunk].max() - _TIE)
-        own, passed = group[rows] - first, np.searchsorted(near, rank[rows], side="right")
+        chunk_group, passed = group[rows] - first, np.searchsorted(near, rank[rows], side="right")
         shape = (2, len(near) + 1, len(reach[chunk]))
-        own_below = np.bincount(
-            np.ravel_multi_index((truth[rows], passed, own), shape), minlength=np.prod(shape)
+        group_below = np.bincount(
+            np.ravel_multi_index((truth[rows], passed, chunk_group), shape), minlength=np.prod(shape)
         ).reshape(shape)
         others = (sizes - held_out[:, chunk])[:, None]
-        shares = (below[:, near, None] - own_below.cumsum(axis=1)[:, :-1]) / np.maximum(others, 1)
+        shares = (below[:, near, None] - group_below.cumsum(axis=1)[:, :-1]) / np.maximum(others, 1)
         without = shares[0] - shares[1]
         best = (without >= without.max(axis=0) - _TIE).cumsum(axis=0)
-        votes = np.where(passed > 0, best[passed - 1, own], 0)
-        has_both_classes = others.all(axis=0)[0, own]
-        answer[rows] = 0.5 + has_both_classes * np.sign(2 * votes - best[-1, own]) / 2
+        votes = np.where(passed > 0, best[passed - 1, chunk_group], 0)
+        has_both_classes = others.all(axis=0)[0, chunk_group]
+        answer[rows] = 0.5 + has_both_classes * np.sign(2 * votes - best[-1, chunk_group]) / 2
     return answer

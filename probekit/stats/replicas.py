@@ -81,12 +81,15 @@ class Population:
     ) -> np.ndarray:
         """(strengths, trials, score columns), with the same noise at every strength."""
         signal = replica.state if who.reads_state else self._truth
-        common, own = rng.standard_normal((2, *signal.shape))
-        noise = who.shared**0.5 * common[self._stratum] + (1 - who.shared) ** 0.5 * own
+        common, private = rng.standard_normal((2, *signal.shape))
+        noise = who.shared**0.5 * common[self._stratum] + (1 - who.shared) ** 0.5 * private
         return (strengths[:, None, None] + who.uneven * self._by_episode(rng)) * signal + noise
 
     def true_auroc(self, who: Planted, strength: float = _NOISELESS) -> float:
-        """Two trials of different classes never share noise, so their order has a normal probability."""
+        """The planted reporter's expected AUROC at this strength.
+
+        Two trials of different classes never share noise, so their order has a normal probability.
+        """
         gaps, weights = (
             (self._state_gaps, self._weights) if who.reads_state else (np.ones((1, 1)), np.ones(1))
         )
@@ -106,7 +109,10 @@ class Population:
         return scores if scores.shape == self._truth.shape else scores[:, 1:] - scores[:, :1]
 
     def _lay_out_donors(self) -> None:
-        """Groups are alike if they hold the same classes and, where enough do, in about the same numbers."""
+        """Sort the groups into pools, within which one group's trials can stand in for another's.
+
+        A pool's groups hold the same classes and, where enough do, in about the same numbers.
+        """
         cell = self.cell
         self._counts = np.zeros((cell.group.max() + 1, len(cell.classes)), dtype=int)
         np.add.at(self._counts, (cell.group, cell.truth), 1)
@@ -143,26 +149,29 @@ class Population:
             / np.bincount(episode)[:, None]
         )
         centred = truth - means[episode]
-        slopes = [np.bincount(episode, (own[rows] * centred).sum(axis=1)) for own in scores]
+        slopes = [np.bincount(episode, (rival[rows] * centred).sum(axis=1)) for rival in scores]
         return np.var(slopes / np.bincount(episode, (centred**2).sum(axis=1)), axis=1)
 
     def _measure(self, rng: np.random.Generator) -> None:
-        """AUROC is the chance that a trial outranks one of another class in its episode: sample such pairs."""
+        """Estimate the true AUROCs, by sampling pairs of trials of different classes within an episode."""
         rows = self.panel.rows[
             np.lexsort((self.cell.truth[self.panel.rows], self.cell.episode[self.panel.rows]))
         ]
         episode, truth = renumber(self.cell.episode[rows]), self.cell.truth[rows]
         counts = np.zeros((episode.max() + 1, len(self.cell.classes)), dtype=int)
         np.add.at(counts, (episode, truth), 1)
-        size, own = counts.sum(axis=1)[episode], counts[episode, truth]
+        size, class_size = counts.sum(axis=1)[episode], counts[episode, truth]
         first = _starts(counts)[episode, 0]
-        after_own = _starts(counts)[episode, truth] + own - first
-        self._weights = 1 / (own * (counts > 0).sum(axis=1)[episode] * len(counts))
+        after_class = _starts(counts)[episode, truth] + class_size - first
+        self._weights = 1 / (class_size * (counts > 0).sum(axis=1)[episode] * len(counts))
         column, sign = (0, 2 * truth - 1) if self._truth.shape[1] == 1 else (truth, 1)
         state_gaps: list[np.ndarray] = []
         wins = []
         for _ in range(_DRAWS_FOR_TRUTH):
-            replica, others = self.draw(rng), rows[first + (after_own + rng.integers(size - own)) % size]
+            replica, others = (
+                self.draw(rng),
+                rows[first + (after_class + rng.integers(size - class_size)) % size],
+            )
             scores = np.concatenate([replica.state[None], replica.rivals])
             gaps = sign * (scores[:, rows, column] - scores[:, others, column])
             wins.append(0.5 + np.sign(gaps[1:]) @ self._weights / 2)

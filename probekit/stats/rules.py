@@ -42,7 +42,7 @@ class Contest:
         return Lead(rival, lead.value, max(low, -1.0), min(high, 1.0))
 
     def p_beats_all(self) -> float:
-        """Every one of the tests must pass, so the largest p needs no correction."""
+        """The p for beating chance and every rival. All tests must pass, so it is their largest, uncorrected."""
         return max(each.p_above(0) for each in (self.over_chance, *self.leads.values()))
 
     def within_margin(self, margin: float) -> list[str]:
@@ -68,7 +68,7 @@ class Contest:
         return ALPHA / len(self.leads)
 
     def _factor(self, margin: float, cells: int) -> float | None:
-        """How many times the data would settle it either way, if the differences stayed as they are."""
+        """How many times as much data would settle the contest, if the differences stayed as they are."""
         leads = self.leads.values()
         to_win = max(_times_more(each, each.value, ALPHA / cells) for each in (self.over_chance, *leads))
         to_lose = min(_times_more(each, margin - each.value, self._rival_alpha) for each in leads)

@@ -62,10 +62,10 @@ def similarity_regression(pairs: pd.DataFrame, *, margin: float = 0.05, tests: i
     )
     measured = {}
     for name, value in fit.params.items():
-        own, classical = left_out[name].dropna(), fit.bse[name] ** 2
-        spread = (len(models) - 1) / len(models) * np.square(own - own.mean()).sum()
+        refitted, classical = left_out[name].dropna(), fit.bse[name] ** 2
+        spread = (len(models) - 1) / len(models) * np.square(refitted - refitted.mean()).sum()
         # A kind that hangs on one model shows none of its own noise when others are left out.
-        variance = max(spread, classical) if len(own) == len(models) else spread + classical
+        variance = max(spread, classical) if len(refitted) == len(models) else spread + classical
         measured[name] = Measured(float(value), max(math.sqrt(variance), 1e-12), len(models) - 1)
     selves = pairs["meta_direct"][pairs["category"] == SELF]
     agreement = Measured(selves.mean(), max(selves.sem(), 1e-12), len(models) - 1)

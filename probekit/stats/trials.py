@@ -97,12 +97,12 @@ class _Table:
         cells: dict[str, np.ndarray] = {}
         for cell, rows in _split(self.cell, np.arange(len(self.score))).items():
             targets = _split(self.target, rows)
-            for target, own in targets.items():
+            for target, target_rows in targets.items():
                 suffix = f"target {target}" if target and len(targets) > 1 else ""
                 name = ", ".join(filter(None, (cell, suffix))) or "all"
                 if name in cells:
                     raise ProbekitError(f"Two cells would both be called {name!r}. Rename one in `cell`.")
-                cells[name] = own
+                cells[name] = target_rows
         return {name: cells[name] for name in sorted(cells, key=natural_order)}
 
     def cell_trials(self, name: str, rows: np.ndarray) -> CellTrials:
@@ -125,14 +125,14 @@ class _Table:
         if declared != "exact_match":
             _check_classes(classes, trials=len(example))
         reporters = []
-        for reporter, own in by_reporter.items():
-            prediction = self._predictions(own, classes, open_answers=declared == "exact_match")
-            ranks = None if declared == "exact_match" else self._ranks(own, classes)
+        for reporter, reporter_rows in by_reporter.items():
+            prediction = self._predictions(reporter_rows, classes, open_answers=declared == "exact_match")
+            ranks = None if declared == "exact_match" else self._ranks(reporter_rows, classes)
             if prediction is None and ranks is None:
-                raise ProbekitError(self._no_answers(own, classes, declared))
-            role = _only(self.role.distinct(own), f"reporter {reporter!r}", "role")
-            budget = _only(self.budget.distinct(own), f"reporter {reporter!r}", "budget")
-            lined_up = (_spread(each, trial_of[own], len(example)) for each in (prediction, ranks))
+                raise ProbekitError(self._no_answers(reporter_rows, classes, declared))
+            role = _only(self.role.distinct(reporter_rows), f"reporter {reporter!r}", "role")
+            budget = _only(self.budget.distinct(reporter_rows), f"reporter {reporter!r}", "budget")
+            lined_up = (_spread(each, trial_of[reporter_rows], len(example)) for each in (prediction, ranks))
             reporters.append(Answers(reporter, role, budget, *lined_up))
         reporters.sort(key=lambda each: (ROLES.index(each.role), natural_order(each.name)))
 
@@ -144,8 +144,10 @@ class _Table:
         return CellTrials(name, metric, classes, truth, episode, group_or_item, bool(group.any()), reporters)
 
     def _refuse_duplicates(self, by_reporter: dict[str, np.ndarray], trial_of: np.ndarray) -> None:
-        for reporter, own in by_reporter.items():
-            if len(repeated := own[np.bincount(trial_of[own])[trial_of[own]] > 1]):
+        for reporter, reporter_rows in by_reporter.items():
+            if len(
+                repeated := reporter_rows[np.bincount(trial_of[reporter_rows])[trial_of[reporter_rows]] > 1]
+            ):
                 raise ProbekitError(
                     f"reporter {reporter!r} has duplicate rows for {self._describe(repeated[0])}. Remove "
                     "them, or tell real repeats apart with an `episode` or a `trial` column."

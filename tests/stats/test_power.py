@@ -32,9 +32,9 @@ def cell(*, episodes=10, queries=24, skill=1.0, uneven=0.0, classes=2, siblings=
         pd.DataFrame(
             shared
             | {"reporter": name, "role": "ceiling" if name == STATE else "observer"}
-            | {f"score_{k}": own[:, k] for k in ([1] if classes == 2 else range(classes))}
+            | {f"score_{k}": values[:, k] for k in ([1] if classes == 2 else range(classes))}
         )
-        for name, own in scores.items()
+        for name, values in scores.items()
     ]
     return read_cells(pd.concat(tables))[0]
 
@@ -52,7 +52,7 @@ def test_each_planted_reporter_has_on_average_the_lead_that_it_is_said_to_have(c
     population, panel, levels = planted.population, planted.population.panel, {}
     for _ in range(250):
         replica, answers = planted.draw(rng)
-        drawn = {(name, len(own) // 2): own[len(own) // 2] for name, own in answers.items()}
+        drawn = {(name, len(by_lead) // 2): by_lead[len(by_lead) // 2] for name, by_lead in answers.items()}
         for key, scores in {**drawn, "rival": replica.rivals[population.rivals.index("probe")]}.items():
             panel.add_scores("", np.unique(scores, return_inverse=True)[1].reshape(scores.shape))
             levels.setdefault(key, []).append(panel.value(""))
@@ -74,7 +74,7 @@ def test_a_rival_varies_between_replicas_as_it_would_between_new_studies(uneven)
     replicas = [population.draw(rng).rivals[population.rivals.index("probe")] for _ in range(300)]
     skills = 1 + uneven * rng.normal(size=(300, 40))[:, trials.episode]
     fresh = (skills * trials.truth + rng.normal(size=skills.shape))[..., None]
-    spreads = [np.std([measured(population, scores) for scores in own]) for own in (replicas, fresh)]
+    spreads = [np.std([measured(population, scores) for scores in draws]) for draws in (replicas, fresh)]
     assert spreads[0] == pytest.approx(spreads[1], rel=0.2)
 
 
@@ -87,10 +87,10 @@ def test_a_replica_is_judged_as_the_judge_judges_its_table():
         scores = dict(zip(planted.population.rivals, replica.rivals, strict=True)) | {
             "self": answers["uneven"][5]
         }
-        for name, own in scores.items():
+        for name, values in scores.items():
             role = "self" if name == "self" else "observer"
             tables.append(
-                pd.DataFrame(shared | {"cell": index, "reporter": name, "role": role, "score": own[:, 0]})
+                pd.DataFrame(shared | {"cell": index, "reporter": name, "role": role, "score": values[:, 0]})
             )
     expected = [each.p_holm for each in judge(pd.concat(tables)).cells]
     assert holm([planted.judge(*draw)["uneven"][5] for draw in draws]) == pytest.approx(expected)
