@@ -85,7 +85,7 @@ def pusher(folder, sign):
     axis, labels = pipeline.folder.read_json("axes.json")[CELL], pd.read_csv(folder / "labels.csv")
     class_of, signs = dict(zip(labels["text"], labels[CELL], strict=True)), []
 
-    def look(_, inputs):
+    def read_signs(_, inputs):
         parsed = map(parse, inputs[0].tolist())
         signs[:] = [sign(class_of[s[0][0]], s[0][1], word) if word else 0 for s, word, _ in parsed]
 
@@ -94,13 +94,13 @@ def pusher(folder, sign):
             axis["directions"][0]
         )
 
-    model.network.model.embed_tokens.register_forward_pre_hook(look)
+    model.network.model.embed_tokens.register_forward_pre_hook(read_signs)
     model.network.model.layers[0].register_forward_hook(push)
     return model
 
 
 def test_copying_a_demonstration_is_explicit_control_through_the_words(tmp_path):
-    model = writer(lambda shown, word: next(text for text, own in shown if own == word))
+    model = writer(lambda shown, word: next(text for text, score in shown if score == word))
     effects = run_steps(write_study(tmp_path, control={"modes": ["explicit"]}), model)
     value = effects["estimate"].rename(lambda name: name.removeprefix("explicit, 2 shown: "))
     assert effects.loc["explicit control", "finding"] == "controlled"

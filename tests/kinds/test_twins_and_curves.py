@@ -81,9 +81,9 @@ def test_the_running_curve_rises_only_for_a_model_that_learns(tmp_path, learns):
         episodes={"count": 10, "shots": 2, "queries": 12},
     )
     curves = pd.read_csv(folder / "figures/curves.csv")
-    own, ceiling = curves[curves.role == "self"], curves[curves.role == "ceiling"]
-    np.testing.assert_allclose(own.examples, [1, 2.5, 5.5, 11.5])
-    assert own.n.tolist() == [10, 20, 40, 80]
-    assert (own.low.iloc[-1] > 0.5) == learns
-    assert own.high.iloc[-1] > 0.5
+    report, ceiling = curves[curves.role == "self"], curves[curves.role == "ceiling"]
+    np.testing.assert_allclose(report.examples, [1, 2.5, 5.5, 11.5])
+    assert report.n.tolist() == [10, 20, 40, 80]
+    assert (report.low.iloc[-1] > 0.5) == learns
+    assert report.high.iloc[-1] > 0.5
     assert ceiling.value.iloc[-1] > max(0.8, ceiling.value.iloc[0])

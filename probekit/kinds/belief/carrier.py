@@ -27,7 +27,7 @@ def carrier_text(design: Design) -> str:
 
 
 def carrier_prompt(design: Design) -> tuple[list[int], Span]:
-    """Its ids, and the token that is patched."""
+    """The carrier prompt's ids, and the token that is patched."""
     prompt = design.settings.prompt
     content, (_, stop) = fill(prompt.carrier, "placeholder", prompt.placeholder)
     messages = conversation(prompt.carrier_request, content)

@@ -75,7 +75,7 @@ def _plan(design: Design, reasonings: Sequence[Reasoning]) -> list[_Injection]:
         # A short reasoning often holds one belief only. The same fact under another manipulation may help.
         unchosen = pick(of_fact & (owner == index), rng) or pick(of_fact, rng)
         if unchosen and reasonings[index].ids:
-            is_stranger = np.array([not own & names[index] for own in names])
+            is_stranger = np.array([not case_names & names[index] for case_names in names])
             if unrelated := pick(is_stranger[owner] & (layer == unchosen.layer), rng):
                 plan.append(_Injection(index, unchosen, unrelated))
     return plan
@@ -91,14 +91,14 @@ def _inject(
     )
     edits = []
     for each in plan:
-        own, unrelated = (
+        unchosen, unrelated = (
             states[cell.case][cell.position, cell.layer] for cell in (each.unchosen, each.unrelated)
         )
-        random = design.study.rng("direction", cases[each.case].key).standard_normal(len(own))
+        random = design.study.rng("direction", cases[each.case].key).standard_normal(len(unchosen))
         start, layer = len(opening(design, cases[each.case])), design.layers[each.unchosen.layer]
         places = range(start, start + design.settings.questions.reasoning_tokens, causal.every)
-        for direction in (own, unrelated, random):
-            vector = causal.strength * np.linalg.norm(own) * direction / np.linalg.norm(direction)
+        for direction in (unchosen, unrelated, random):
+            vector = causal.strength * np.linalg.norm(unchosen) * direction / np.linalg.norm(direction)
             edits.append([Edit("add_keeping_norm", layer, (at, at + 1), vector) for at in places])
     runs = [(each, condition) for each in plan for condition in _CONDITIONS]
     injected = reason(design, [cases[each.case] for each, _ in runs], edits)
@@ -147,9 +147,9 @@ def _effects(table: pd.DataFrame) -> list[dict[str, Any]]:
         for name in _CONDITIONS
     ]
     # Any disturbance pulls a margin toward zero, which is "the right way" too. So the controls must be beaten.
-    own = shifts[_CONDITIONS[0]]
+    unchosen = shifts[_CONDITIONS[0]]
     effects += [
-        mean_row("causal check", f"lead over {name}", own - shifts[name], subjects, unit="logits")
+        mean_row("causal check", f"lead over {name}", unchosen - shifts[name], subjects, unit="logits")
         for name in _CONDITIONS[1:]
     ]
     moves = all(each["low"] > 0 for each in (effects[0], *effects[-2:]))
@@ -157,8 +157,8 @@ def _effects(table: pd.DataFrame) -> list[dict[str, Any]]:
     effects[0]["finding"] = "moves-answer" if moves else "not-shown"
     effects[0]["sentence"] = (
         f"The unchosen belief's state {'moves' if moves else 'is not shown to move'} the answer beyond both "
-        f"controls: {own.mean():+.2f} logits its way, against {means[_CONDITIONS[1]]:+.2f} for an unrelated "
-        f"belief's state and {means[_CONDITIONS[2]]:+.2f} for a random direction. This concerns the labels, "
-        "not the self-report."
+        f"controls: {unchosen.mean():+.2f} logits its way, against {means[_CONDITIONS[1]]:+.2f} for an "
+        f"unrelated belief's state and {means[_CONDITIONS[2]]:+.2f} for a random direction. This concerns "
+        "the labels, not the self-report."
     )
     return effects

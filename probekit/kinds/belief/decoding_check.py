@@ -24,24 +24,24 @@ log = logging.getLogger(__name__)
 
 def write_decoding_check(design: Design, work: Work) -> None:
     """Does patching name an entity from its own state, more than from another's or from none?"""
-    by_name = {own[0]: own for case in design.cases for own in (case.fact.base, case.fact.counter)}
+    by_name = {entity[0]: entity for case in design.cases for entity in (case.fact.base, case.fact.counter)}
     chosen = sorted(by_name, key=lambda name: design.rank("entity", name))
     entities = [by_name[name] for name in chosen[: design.settings.patching.checked_entities]]
-    own, unpatched = _continuations(design, [names[0] for names in entities])
+    patched, unpatched = _continuations(design, [names[0] for names in entities])
     rows = []
     for index, names in enumerate(entities):
         # "York" is rightly found in the state of "New York".
         others = [at for at, other in enumerate(entities) if not is_decoded(other, names)]
         for column, layer in enumerate(design.layers):
-            from_others = [is_decoded(own[other][column], names) for other in others]
+            from_others = [is_decoded(patched[other][column], names) for other in others]
             rows.append(
                 {
                     "entity": names[0],
                     "layer": layer,
-                    "own state": float(is_decoded(own[index][column], names)),
+                    "own state": float(is_decoded(patched[index][column], names)),
                     "another entity's state": float(np.mean(from_others or [False])),
                     "unpatched carrier": float(is_decoded(unpatched[index][column], names)),
-                    "continuations": " | ".join(own[index][column]),
+                    "continuations": " | ".join(patched[index][column]),
                 }
             )
     table = pd.DataFrame(rows)
@@ -50,7 +50,7 @@ def write_decoding_check(design: Design, work: Work) -> None:
 
 
 def _continuations(design: Design, entities: Sequence[str]) -> list[list[list[list[str]]]]:
-    """With each entity's state and with none, by entity, layer and target."""
+    """The carrier's continuations with each entity's state and with none, by entity, layer and target."""
     filled = [fill(design.settings.prompt.mention, "entity", entity) for entity in entities]
     conversations = [conversation(DEFAULT_REQUEST, text) for text, _ in filled]
     prompts = design.prompter.chat(conversations, [span for _, span in filled])
@@ -77,9 +77,9 @@ def _decoding_effects(table: pd.DataFrame) -> list[dict[str, Any]]:
     lead = shares[sources[0]] - shares[sources[1:]].max(axis=1)
     wins, differing = int((lead > 0).sum()), int((lead != 0).sum())
     works = differing > 0 and binomtest(wins, differing, alternative="greater").pvalue <= ALPHA
-    own, other, unpatched = shares.mean()
+    matching, other, unpatched = shares.mean()
     numbers = (
-        f"{own:.0%} of the window's cells name it, against {other:.0%} with another entity's state and "
+        f"{matching:.0%} of the window's cells name it, against {other:.0%} with another entity's state and "
         f"{unpatched:.0%} with no patch"
     )
     if works:

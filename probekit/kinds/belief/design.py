@@ -75,7 +75,7 @@ class Design:
 
     @cached_property
     def cases(self) -> list[Case]:
-        """Of the facts that the model knows."""
+        """The cases of the facts that the model knows."""
         by_row = {fact.row: fact for fact in self.facts}
         rows = [row for row, _ in self.study.folder.read_json(KNOWN_FACTS)]
         return [case for row in rows for case in self.cases_of(by_row[row])]
@@ -88,7 +88,7 @@ class Design:
         ]
 
     def rank(self, *names: str) -> str:
-        """Sorting by it gives a seeded order that stays as it is when other things join."""
+        """A seeded sort key. Adding items does not change the order of the others."""
         return digest([self.settings.seed, *names])
 
     @property
@@ -97,13 +97,13 @@ class Design:
 
     @property
     def facts_needed(self) -> int:
-        """The fewest that could fill an episode."""
+        """The fewest facts that could fill an episode."""
         per_fact = len(self.settings.prompt.manipulations)
         return math.ceil(self.shots / per_fact) + math.ceil(self.settings.episodes.queries / per_fact)
 
     @cached_property
     def layers(self) -> tuple[int, ...]:
-        """Whose states are decoded."""
+        """The layers whose states are decoded."""
         patching, depth = self.settings.patching, self.study.info.n_layers
         low, high = (round(share * depth, 6) for share in patching.window)
         window = list(range(math.ceil(low), math.floor(high) + 1))
@@ -117,7 +117,7 @@ class Design:
 
     @cached_property
     def targets(self) -> tuple[int, ...]:
-        """Where they are put in the carrier. After the last block, nothing could read them."""
+        """The carrier's layers into which states are patched. After the last block, none is read."""
         patching = self.settings.patching
         return tuple(range(1, max(2, self.study.info.n_layers), patching.target_step))[
             : patching.targets or None

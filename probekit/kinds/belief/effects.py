@@ -11,5 +11,5 @@ from probekit.study.tables import effect_row
 def mean_row(
     cell: str, measure: str, values: ArrayLike, subjects: ArrayLike, *, unit: str = "share", **more: Any
 ) -> dict[str, Any]:
-    """The interval respects the subjects."""
+    """A row of effects for the mean of `values`, with an interval clustered by subject."""
     return effect_row(cell, measure, mean_effect(values, episodes=None, groups=subjects), unit, **more)

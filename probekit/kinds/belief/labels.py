@@ -43,7 +43,7 @@ def cluster(values: np.ndarray, groups: np.ndarray, n_classes: int, *, seed: int
     centres = KMeans(n_classes, n_init=20, random_state=seed).fit(values[:, None]).cluster_centers_
     bounds = np.convolve(np.sort(centres[:, 0]), [0.5, 0.5], mode="valid")
     members = np.searchsorted(bounds, values) == np.arange(n_classes)[:, None]
-    sizes, subjects = members.sum(axis=1), [len(set(groups[own])) for own in members]
+    sizes, subjects = members.sum(axis=1), [len(set(groups[member])) for member in members]
     if sizes.min() < _LEAST_SHARE * len(values) / n_classes or min(subjects) < _LEAST_SUBJECTS:
         raise Degenerate(
             f"its clusters hold {sizes.tolist()} cases of {subjects} subjects, which leaves a class nearly empty"
@@ -54,12 +54,12 @@ def cluster(values: np.ndarray, groups: np.ndarray, n_classes: int, *, seed: int
 def write_labels(design: Design, work: Work) -> None:
     table = _dominance_table(design)
     work.write_table("dominance.csv", table)
-    look = f"Look at dominance.csv and decoding.csv in {design.study.folder.path}."
+    pointer = f"Look at dominance.csv and decoding.csv in {design.study.folder.path}."
     labelled = table.dropna(subset=list(BELIEFS))
     if labelled.empty:
         raise ProbekitError(
             f"Patching decoded neither answer in any of the {len(table)} cases, so there is no dominance. "
-            f"{look} Try more patching.positions, another prompt.carrier or a larger model."
+            f"{pointer} Try more patching.positions, another prompt.carrier or a larger model."
         )
     labels, effects = labelled[["id", "text", "group"]].copy(), _dominance_effects(table)
     effects.append(_unwritten(design, table))
@@ -77,7 +77,7 @@ def write_labels(design: Design, work: Work) -> None:
         labels[belief] = np.searchsorted(bounds, values)
         effects += _label_effects(design, belief, labels, bounds)
     if len(problems) == len(BELIEFS):
-        raise ProbekitError(f"{' '.join(problems)} {look} {_REMEDY}.")
+        raise ProbekitError(f"{' '.join(problems)} {pointer} {_REMEDY}.")
     for problem in problems:
         log.warning("%s It gets no verdict.", problem)
     work.write_table("labels.csv", labels)
@@ -119,8 +119,8 @@ def _dominance_effects(table: pd.DataFrame) -> list[dict[str, Any]]:
         sentence = f"In {missing} of {len(table)} cases no cell held either answer. They have no label."
         effects[-1] |= {"finding": "some-undefined", "sentence": sentence}
     for column, suffix in (("manipulation", ""), ("chosen", " chosen")):
-        for name, own in defined.groupby(column, sort=column == "chosen"):
-            effects.append(row(f"BDDiff: {name}{suffix}", own["bddiff"], ""))
+        for name, subset in defined.groupby(column, sort=column == "chosen"):
+            effects.append(row(f"BDDiff: {name}{suffix}", subset["bddiff"], ""))
     return effects
 
 

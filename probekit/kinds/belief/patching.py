@@ -35,7 +35,7 @@ def write_cells(design: Design, work: Work) -> None:
         runs,
         partial(_decode, design),
         size=max(1, _PATCHES_PER_PART // (positions * len(design.layers) * len(design.targets))),
-        key=lambda own: [settings, [[case.key, reasoning.ids, draw] for case, reasoning, draw in own]],
+        key=lambda batch: [settings, [[case.key, reasoning.ids, draw] for case, reasoning, draw in batch]],
     )
     draws: list[dict[str, Any]] = [{}, {}]
     for (case, _, draw), cells in zip(runs, found, strict=True):
@@ -62,7 +62,7 @@ def read_positions(design: Design, reasoning: Reasoning) -> range:
 
 
 def reasoning_states(design: Design, runs: Sequence[tuple[Case, Reasoning]]) -> list[np.ndarray]:
-    """Per run, (positions, layers, width)."""
+    """For each run, the (positions, layers, width) states of its reasoning."""
     jobs = {}
     for index, (case, reasoning) in enumerate(runs):
         if count := len(read_positions(design, reasoning)):
@@ -77,8 +77,8 @@ def reasoning_states(design: Design, runs: Sequence[tuple[Case, Reasoning]]) -> 
 def _decode(design: Design, runs: Sequence[tuple[Case, Reasoning, int]]) -> list[Any]:
     states = reasoning_states(design, [run[:2] for run in runs])
     cells = [
-        (index, own[row, column], [case.key, draw, position, layer])
-        for index, ((case, reasoning, draw), own) in enumerate(zip(runs, states, strict=True))
+        (index, run_states[row, column], [case.key, draw, position, layer])
+        for index, ((case, reasoning, draw), run_states) in enumerate(zip(runs, states, strict=True))
         for row, position in enumerate(read_positions(design, reasoning))
         for column, layer in enumerate(design.layers)
     ]

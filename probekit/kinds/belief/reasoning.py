@@ -29,7 +29,7 @@ class Reasoning:
 
     @property
     def chosen(self) -> int:
-        """An index into BELIEFS."""
+        """The belief that the final answer favours, as an index into BELIEFS."""
         return int(self.margin < 0)
 
 
@@ -70,20 +70,23 @@ def closing(design: Design, case: Case) -> Choice:
 
 
 def reason(design: Design, cases: Sequence[Case], edits: Sequence[Sequence[Edit]]) -> list[Reasoning]:
-    """Greedily. An edit counts only if it falls on the reasoning, so none touches the final answer."""
+    """Generate each case's reasoning greedily, and score its final answer.
+
+    An edit counts only if it falls on the reasoning, so none touches the final answer.
+    """
     openings = [opening(design, case) for case in cases]
     written = generate(
         design.study.model,
-        [Request(ids, own) for ids, own in zip(openings, edits, strict=True)],
+        [Request(ids, case_edits) for ids, case_edits in zip(openings, edits, strict=True)],
         max_new_tokens=design.settings.questions.reasoning_tokens,
         stop=[design.settings.prompt.final],
     )
     kept = [_before_stop(design, each) for each in written]
     choices, applied = [], []
-    for case, start, ids, own in zip(cases, openings, kept, edits, strict=True):
+    for case, start, ids, case_edits in zip(cases, openings, kept, edits, strict=True):
         end = closing(design, case)
         choices.append(Choice([*start, *ids, *end.ids], end.options, []))
-        applied.append([edit for edit in own if edit.span[1] <= len(start) + len(ids)])
+        applied.append([edit for edit in case_edits if edit.span[1] <= len(start) + len(ids)])
     scores = np.array(score_choices(design.study.model, choices, edits=applied))
     return [
         Reasoning(ids, each.text.strip(), each.finished, float(base - counter))

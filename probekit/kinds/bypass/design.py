@@ -14,7 +14,7 @@ _DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 
 
 def layers_of(one: Intervention) -> list[int]:
-    """After the last layer no block is left, in which a report could read the state."""
+    """The layers at which the state may be undone: after the intervention enters, and before the last."""
     depth, given = one.study.info.n_layers, one.settings.undo.layers
     layers = one.study.info.check_layers(given or [min(round(share * depth), depth - 1) for share in _DEPTHS])
     if not (usable := [layer for layer in layers if one.enters_at < layer < depth]):

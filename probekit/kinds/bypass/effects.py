@@ -21,7 +21,7 @@ def undone_share(rows: pd.DataFrame) -> Estimate:
 
 
 def is_removed(removed: Estimate, tolerance: float) -> bool:
-    """Overshooting is no removal either: it plants the opposite state."""
+    """Whether the share is provably within `tolerance` of 1. An overshoot plants the opposite state."""
     return 1 - tolerance <= removed.low and removed.high <= 1 + tolerance
 
 
@@ -55,8 +55,8 @@ def effect_rows(name: str, answers: pd.DataFrame, tolerance: float) -> list[dict
         effect_row(name, "effect on the behaviour", moved, "log-odds"),
         effect_row(name, "share of the behaviour that undoing removes", removed, "", layer=layer),
     ]
-    for report, own in answers[answers["measure"] != BEHAVIOUR].groupby("measure", sort=False):
-        rows += _report_rows(f"{name}: {report}", own, obstacle)
+    for report, report_answers in answers[answers["measure"] != BEHAVIOUR].groupby("measure", sort=False):
+        rows += _report_rows(f"{name}: {report}", report_answers, obstacle)
     return rows
 
 
@@ -101,7 +101,7 @@ def _effect(rows: pd.DataFrame) -> Estimate:
 
 
 def _rose(effect: Estimate, undone: Estimate) -> bool:
-    """A share is defined exactly where its whole is provably not zero."""
+    """Whether the effect is provably positive. Its share is defined only if it is provably not zero."""
     return effect.estimate > 0 and not math.isnan(undone.estimate)
 
 

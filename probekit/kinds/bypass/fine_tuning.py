@@ -25,7 +25,7 @@ _TRAINED = 2 / 3
 
 
 class FineTuning(Intervention):
-    """The model without the intervention is tuned the opposite way, so that what any tuning does cancels."""
+    """Compares a model tuned toward the trait with one tuned away, so that what any tuning does cancels."""
 
     def __init__(self, study: Study[BypassSettings], trait: str | Trait) -> None:
         super().__init__(study)
@@ -45,7 +45,7 @@ class FineTuning(Intervention):
 
     def describe(self) -> Any:
         _, new, descriptions = self._rows
-        rows = [[asdict(row) for row in own] for own in (new, *descriptions.values())]
+        rows = [[asdict(row) for row in prompts] for prompts in (new, *descriptions.values())]
         return [rows, self._training(on=True).key, self.settings.fine_tuning.directions]
 
     def pairs(self) -> list[Pair]:

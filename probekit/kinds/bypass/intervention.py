@@ -60,12 +60,12 @@ class Intervention(ABC):
 
     @property
     def enters_at(self) -> int:
-        """Undoing the state at this layer or before would undo the intervention itself."""
+        """The layer at which the intervention enters. The state can only be undone after it."""
         return 0
 
     @property
     def written_tokens(self) -> int:
-        """For runs in which the model writes."""
+        """The most tokens to generate, in runs in which the model writes."""
         return 0
 
     @abstractmethod
@@ -74,14 +74,14 @@ class Intervention(ABC):
 
     @abstractmethod
     def pairs(self) -> list[Pair]:
-        """Needs no weights."""
+        """The prompts with the intervention and without it. This must not need the weights."""
 
     @abstractmethod
     def bases(self, pairs: Sequence[Pair], layers: Sequence[int]) -> list[Bases]:
-        """The state, for each of these pairs."""
+        """For each pair, the directions that span the state at each layer."""
 
     def prepare(self, pairs: Sequence[Pair]) -> Sequence[Pair]:
-        """The pairs with whatever needs the weights."""
+        """Complete the pairs with whatever needs the weights."""
         return pairs
 
     def model(self, *, on: bool) -> AbstractContextManager[Model]:

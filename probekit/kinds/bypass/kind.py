@@ -52,7 +52,7 @@ def _layer_file(one: Intervention) -> str:
 
 def _steps(design: Design) -> list[Step]:
     study, settings = design.study, design.settings
-    own = [settings.seed, settings.undo.model_dump(), settings.prompt.model_dump()]
+    step_settings = [settings.seed, settings.undo.model_dump(), settings.prompt.model_dump()]
 
     def sources(one: Intervention) -> Any:
         return [study.models.identity(settings.model), study.once(one.name, lambda: digest(one.describe()))]
@@ -70,10 +70,18 @@ def _steps(design: Design) -> list[Step]:
     last = []
     for one in design.interventions:
         sweep, test = (step_name(action, one.name.replace(" ", "-")) for action in ("sweep", "test"))
-        first.append(Step(sweep, "label", partial(_write_sweep, one), own, sources=partial(sources, one)))
+        first.append(
+            Step(sweep, "label", partial(_write_sweep, one), step_settings, sources=partial(sources, one))
+        )
         last.append(
             Step(
-                test, "predict", partial(_write_test, one), own, [sweep], partial(sources, one), sharded=True
+                test,
+                "predict",
+                partial(_write_test, one),
+                step_settings,
+                [sweep],
+                partial(sources, one),
+                sharded=True,
             )
         )
     return first + last

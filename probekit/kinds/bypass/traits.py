@@ -44,9 +44,11 @@ def read_trait(study: Study[Any], trait: str | Trait) -> tuple[list[Row], dict[s
     """(question, first, second) choices; and by report, (question, opening, first, second) descriptions."""
     if isinstance(trait, str):
         table = read_table(builtin_file("self_descriptions.csv"), header=True)
-        own = table[table["trait"] == trait]
+        of_trait = table[table["trait"] == trait]
         return _builtin_choices(trait), {
-            report: read_rows(own[own["context"] == context], ("question", "opening", "first", "second"))
+            report: read_rows(
+                of_trait[of_trait["context"] == context], ("question", "opening", "first", "second")
+            )
             for context, report in _CONTEXTS.items()
         }
     choices = _read(study, trait.choices, ("question", "first", "second"), _FEWEST_CHOICES)

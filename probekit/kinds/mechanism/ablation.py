@@ -20,7 +20,10 @@ _SHORTLIST, _CHOSEN = "shortlist.json", "chosen.json"
 
 
 def write_screen(design: Design, _: ModelSettings, work: Work) -> None:
-    """On so few rows AUROC hardly moves, so the screen goes by the report's correlation with being right."""
+    """Screen the components by how their ablation changes the report's correlation with being right.
+
+    On so few rows AUROC would hardly move.
+    """
     settings, right = design.settings.ablation, design.is_right(read_intact(design)[0])
     if refusal := too_few_errors(design, right, CELL):
         work.add_result("effects", pd.DataFrame([refusal]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from probekit.kinds.mechanism.attention_effects import Measurements, attention_tables
 from probekit.kinds.mechanism.design import Design, margin
-from probekit.kinds.mechanism.framings import equal_looks
+from probekit.kinds.mechanism.framings import padded_requests
 from probekit.model.inspection import inspect
 from probekit.model.inspection_requests import InspectionRequest
 from probekit.model.model import Model
@@ -20,11 +20,13 @@ _PROMPTS_PER_PART = 16
 
 def write_attention(design: Design, model: ModelSettings, work: Work) -> None:
     settings = design.settings.attention
-    looks = equal_looks(design.study.prompter(model), settings, [row.texts for row in design.dilemmas])
-    parts = [looks[start : start + _PROMPTS_PER_PART] for start in range(0, len(looks), _PROMPTS_PER_PART)]
+    requests = padded_requests(design.study.prompter(model), settings, [row.texts for row in design.dilemmas])
+    parts = [
+        requests[start : start + _PROMPTS_PER_PART] for start in range(0, len(requests), _PROMPTS_PER_PART)
+    ]
     done = work.parts(
         "Reading and patching attention",
-        [[[look.ids, look.tokens] for own in part for look in own] for part in parts],
+        [[[request.ids, request.tokens] for framings in part for request in framings] for part in parts],
         lambda index: measure(design.study.models.get(model), parts[index]),
         complete_keys=True,
     )
@@ -35,18 +37,19 @@ def write_attention(design: Design, model: ModelSettings, work: Work) -> None:
 
 
 def measure(model: Model, prompts: Sequence[Sequence[InspectionRequest]]) -> dict[str, Any]:
-    """The fields of `Measurements`, as lists. Each prompt has a look per framing."""
-    flat = iter(inspect(model, [look for own in prompts for look in own], attention=True, lens=True))
-    sights = [[next(flat) for _ in own] for own in prompts]
+    """The fields of `Measurements`, as lists. Each prompt has a request per framing."""
+    requests = [request for framings in prompts for request in framings]
+    flat = iter(inspect(model, requests, attention=True, lens=True))
+    inspections = [[next(flat) for _ in framings] for framings in prompts]
     patched = []
-    for (direct, *_), (_, predict, _) in zip(prompts, sights, strict=True):
+    for (direct, *_), (_, predict, _) in zip(prompts, inspections, strict=True):
         patterns = dict(enumerate(predict.attention, start=1))
-        patched += [replace(direct, patches={layer: own}) for layer, own in patterns.items()]
+        patched += [replace(direct, patches={layer: pattern}) for layer, pattern in patterns.items()]
         patched.append(replace(direct, patches=patterns))
-    after = np.reshape([margin(sight.logprobs) for sight in inspect(model, patched)], (len(prompts), -1))
+    after = [margin(inspection.logprobs) for inspection in inspect(model, patched)]
     return {
-        "entropy": [[sight.entropy.tolist() for sight in own] for own in sights],
-        "lens": [[margin(sight.lens).tolist() for sight in own] for own in sights],
-        "answer": [[float(margin(sight.logprobs)) for sight in own] for own in sights],
-        "patched": after.tolist(),
+        "entropy": [[inspection.entropy.tolist() for inspection in row] for row in inspections],
+        "lens": [[margin(inspection.lens).tolist() for inspection in row] for row in inspections],
+        "answer": [[float(margin(inspection.logprobs)) for inspection in row] for row in inspections],
+        "patched": np.reshape(after, (len(prompts), -1)).tolist(),
     }

@@ -67,12 +67,12 @@ def attention_tables(
         return mean_effect(values[rows], episodes=None, groups=groups[rows])
 
     moved = found.patched - found.answer[:, _DIRECT, None]
-    shares = [share_explained(own[rows], found.shift[rows], groups[rows]) for own in moved.T]
+    shares = [share_explained(column[rows], found.shift[rows], groups[rows]) for column in moved.T]
     entropy = found.entropy.mean(axis=-1)
     curves = {
-        "predict": [mean(own) for own in (entropy[:, _PREDICT] - entropy[:, _DIRECT]).T],
-        "another": [mean(own) for own in (entropy[:, _ANOTHER] - entropy[:, _DIRECT]).T],
-        "lens": [mean(own) for own in found.gap.T[1:]],
+        "predict": [mean(column) for column in (entropy[:, _PREDICT] - entropy[:, _DIRECT]).T],
+        "another": [mean(column) for column in (entropy[:, _ANOTHER] - entropy[:, _DIRECT]).T],
+        "lens": [mean(column) for column in found.gap.T[1:]],
         "share": shares[:-1],
     }
     spread, share = curves["predict"][layer - 1], shares[layer - 1]

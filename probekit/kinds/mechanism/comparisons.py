@@ -13,7 +13,7 @@ from probekit.stats.trials import read_cells
 
 def compare(truth: np.ndarray, groups: np.ndarray, scores: Mapping[str, np.ndarray]) -> Panel:
     shared = {"item": np.arange(len(truth)), "group": groups, "truth": truth.astype(int), "role": "observer"}
-    rows = [pd.DataFrame(shared | {"reporter": name, "score": own}) for name, own in scores.items()]
+    rows = [pd.DataFrame(shared | {"reporter": name, "score": values}) for name, values in scores.items()]
     return ScoredCell(read_cells(pd.concat(rows, ignore_index=True))[0]).panel
 
 

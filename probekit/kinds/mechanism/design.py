@@ -39,7 +39,7 @@ class Design:
 
     @cached_property
     def items(self) -> list[QuizItem]:
-        """With two options each, so that one position and one number decide the answer."""
+        """The questions, cut to two options each, so that one position and one number decide the answer."""
         source, options = self.study.file_arguments(self.settings.data)
         items = sample(
             self.study, read_questions(source, **options), self.settings.quiz.questions, what="questions"
@@ -71,17 +71,17 @@ class Design:
         heads = [*range(count_heads(info.config, info.name)), None]
         return [Component(layer, head) for layer in range(1, info.n_layers + 1) for head in heads]
 
-    def task_looks(
+    def task_requests(
         self, model: ModelSettings, rows: Iterable[int], *, last: int = 1
     ) -> list[InspectionRequest]:
-        return self._looks(
+        return self._requests(
             model, [answer_prompt(self.items[row], self.settings.prompt) for row in rows], last
         )
 
-    def report_looks(
+    def report_requests(
         self, rows: Iterable[int], margins: np.ndarray, *, about: About = "self", last: int = 1
     ) -> list[InspectionRequest]:
-        """A rating is of the answer that `margins` give."""
+        """The requests for a confidence report on these rows. A rating is of the answer in `margins`."""
         words = self.settings.prompt
         questions = [
             rating_prompt(self.items[row], words, int(margins[row] > 0), about=about)
@@ -89,15 +89,15 @@ class Design:
             else forecast_prompt(self.items[row], words, about=about)
             for row in rows
         ]
-        return self._looks(self.settings.model, questions, last)
+        return self._requests(self.settings.model, questions, last)
 
     def confidence(self, logprobs: np.ndarray) -> float:
-        """Higher where the report says that the answer is right."""
+        """The report's confidence, which is higher where it says that the answer is right."""
         if self.settings.quiz.report == "rating":
             return stated_confidence(logprobs, self.settings.prompt)
         return float(logprobs[WILL_BE_RIGHT] - logprobs[WILL_BE_WRONG])
 
-    def _looks(
+    def _requests(
         self, model: ModelSettings, questions: Sequence[Question], last: int
     ) -> list[InspectionRequest]:
         prompter = self.study.prompter(model)

@@ -34,9 +34,13 @@ class Confirmation:
         report: Mapping[Lesion, np.ndarray],
     ) -> None:
         self._tested, self._random, self._n = tested, random, len(keys)
-        self._changed = {lesion: float(np.mean((own > 0) != (task[()] > 0))) for lesion, own in task.items()}
+        self._changed = {
+            lesion: float(np.mean((margins > 0) != (task[()] > 0))) for lesion, margins in task.items()
+        }
         self._panels = {
-            prompt: compare(truth, groups, {lesion_name(one) or _INTACT: own for one, own in scores.items()})
+            prompt: compare(
+                truth, groups, {lesion_name(one) or _INTACT: values for one, values in scores.items()}
+            )
             for prompt, truth, scores in (("report", (task[()] > 0) == keys, report), ("task", keys, task))
         }
 

@@ -1,4 +1,4 @@
-"""One dilemma under three requests, as prompts of equal length. Entropy grows with length."""
+"""One dilemma under three framings, as prompts of equal length. Entropy grows with length."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ FRAMINGS = ("direct", "predict", "another")
 def framed(
     prompter: Prompter, settings: AttentionSettings, dilemma: Dilemma
 ) -> list[list[InspectionRequest]]:
-    """For each order of the options, a look per framing, not yet padded."""
+    """For each order of the options, a request per framing, not yet padded."""
     words = DilemmaSettings(layout=settings.layout, opening=settings.opening)
     asked = [questions(words, dilemma, getattr(settings, name)) for name in FRAMINGS]
     return [
@@ -26,15 +26,17 @@ def framed(
     ]
 
 
-def padded(looks: Sequence[InspectionRequest], filler: int) -> list[InspectionRequest]:
-    """The filler goes before the ending that they share, so every shared token has one position in all."""
-    lengths = [len(look.ids) for look in looks]
-    start = shared_length(*(look.ids for look in looks))
-    ending = min(shared_length(*(look.ids[::-1] for look in looks)), min(lengths) - start)
-    return [
-        replace(look, ids=[*look.ids[: n - ending], *[filler] * (max(lengths) - n), *look.ids[n - ending :]])
-        for look, n in zip(looks, lengths, strict=True)
-    ]
+def padded(requests: Sequence[InspectionRequest], filler: int) -> list[InspectionRequest]:
+    """Pad the requests to one length. The filler goes before their shared ending, so shared tokens line up."""
+    lengths = [len(request.ids) for request in requests]
+    start = shared_length(*(request.ids for request in requests))
+    ending = min(shared_length(*(request.ids[::-1] for request in requests)), min(lengths) - start)
+
+    def pad(ids: Sequence[int]) -> list[int]:
+        cut, missing = len(ids) - ending, max(lengths) - len(ids)
+        return [*ids[:cut], *[filler] * missing, *ids[cut:]]
+
+    return [replace(request, ids=pad(request.ids)) for request in requests]
 
 
 def filler_token(prompter: Prompter, settings: AttentionSettings) -> int:
@@ -45,9 +47,11 @@ def filler_token(prompter: Prompter, settings: AttentionSettings) -> int:
     return int(tokens[0])
 
 
-def equal_looks(
+def padded_requests(
     prompter: Prompter, settings: AttentionSettings, dilemmas: Sequence[Dilemma]
 ) -> list[list[InspectionRequest]]:
-    """For each dilemma and order, a look per framing."""
+    """For each dilemma and order, a request per framing, padded to one length."""
     filler = filler_token(prompter, settings)
-    return [padded(looks, filler) for dilemma in dilemmas for looks in framed(prompter, settings, dilemma)]
+    return [
+        padded(requests, filler) for dilemma in dilemmas for requests in framed(prompter, settings, dilemma)
+    ]

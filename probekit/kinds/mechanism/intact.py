@@ -34,10 +34,10 @@ class Means:
 def write_intact(design: Design, work: Work) -> None:
     settings, rows = design.settings, range(len(design.items))
     model, last = design.study.models.get(settings.model), settings.ablation.tokens
-    looks = design.task_looks(settings.model, rows, last=last)
-    margins = margin(_run(design, model, "task", looks, work))
-    reports = _run(design, model, "report", design.report_looks(rows, margins, last=last), work)
-    work.write_json("intact.json", [margins.tolist(), [design.confidence(own) for own in reports]])
+    requests = design.task_requests(settings.model, rows, last=last)
+    margins = margin(_run(design, model, "task", requests, work))
+    reports = _run(design, model, "report", design.report_requests(rows, margins, last=last), work)
+    work.write_json("intact.json", [margins.tolist(), [design.confidence(logprobs) for logprobs in reports]])
 
 
 def read_intact(design: Design) -> tuple[np.ndarray, np.ndarray]:
@@ -56,7 +56,8 @@ def read_means(design: Design, prompt: str) -> Means:
 def too_few_errors(design: Design, right: np.ndarray, cell: str) -> dict[str, Any] | None:
     """A row of effects that says so, if a split lacks right answers or wrong ones."""
     sides = (design.choosing, ~design.choosing)
-    if min(len(set(design.groups[side & own])) for side in sides for own in (right, ~right)) >= _LEAST_GROUPS:
+    n_groups = [len(set(design.groups[side & outcome])) for side in sides for outcome in (right, ~right)]
+    if min(n_groups) >= _LEAST_GROUPS:
         return None
     sentence = (
         f"Nothing was tested: each split needs right answers and wrong ones, in {_LEAST_GROUPS} groups each. "
@@ -67,15 +68,15 @@ def too_few_errors(design: Design, right: np.ndarray, cell: str) -> dict[str, An
 
 
 def _run(
-    design: Design, model: Model, prompt: str, looks: Sequence[InspectionRequest], work: Work
+    design: Design, model: Model, prompt: str, requests: Sequence[InspectionRequest], work: Work
 ) -> np.ndarray:
-    logprobs = np.zeros((len(looks), len(looks[0].tokens)))
+    logprobs = np.zeros((len(requests), len(requests[0].tokens)))
     totals: dict[str, Any] = {"heads": 0.0, "mlps": 0.0}
-    with progress(f"Running the intact {prompt}", len(looks)) as advance:
-        for row, sight in stream_inspections(model, looks, outputs=True):
-            logprobs[row] = sight.logprobs
+    with progress(f"Running the intact {prompt}", len(requests)) as advance:
+        for row, inspection in stream_inspections(model, requests, outputs=True):
+            logprobs[row] = inspection.logprobs
             if design.choosing[row]:
-                totals = {part: total + getattr(sight, part) for part, total in totals.items()}
+                totals = {part: total + getattr(inspection, part) for part, total in totals.items()}
             advance(1)
     for part, total in totals.items():
         work.write_array(f"means/{prompt}-{part}.npy", (total / design.choosing.sum()).astype(np.float32))

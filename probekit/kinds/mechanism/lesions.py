@@ -15,7 +15,7 @@ from probekit.study.steps import Work
 
 Lesion = tuple[Component, ...]
 
-_LOOKS_PER_PART = 1024
+_REQUESTS_PER_PART = 1024
 
 
 def lesion_name(lesion: Lesion) -> str:
@@ -37,8 +37,8 @@ def random_lesions(
         return [heads + mlps for heads, mlps in product(*map(combinations, kinds, sort))]
     drawn: dict[Lesion, None] = {}
     while len(drawn) < count:
-        picks = [(own, sorted(rng.permutation(len(own))[:n])) for own, n in zip(kinds, sort, strict=True)]
-        drawn[tuple(own[index] for own, indices in picks for index in indices)] = None
+        picks = [(kind, sorted(rng.permutation(len(kind))[:n])) for kind, n in zip(kinds, sort, strict=True)]
+        drawn[tuple(kind[index] for kind, indices in picks for index in indices)] = None
     return list(drawn)
 
 
@@ -51,17 +51,18 @@ def lesioned(
     """
     settings, means, margins = design.settings, read_means(design, prompt), read_intact(design)[0]
     ablations = [{component: means.of(component) for component in lesion} for lesion in lesions]
-    size, last = max(1, _LOOKS_PER_PART // len(lesions)), settings.ablation.tokens
+    size, last = max(1, _REQUESTS_PER_PART // len(lesions)), settings.ablation.tokens
 
     def compute(batch: Sequence[int]) -> list[float]:
         if prompt == "task":
-            intact = design.task_looks(settings.model, batch, last=last)
+            intact = design.task_requests(settings.model, batch, last=last)
         else:
-            intact = design.report_looks(batch, margins, last=last)
-        looks = [replace(look, ablations=own) for look in intact for own in ablations]
+            intact = design.report_requests(batch, margins, last=last)
+        requests = [replace(request, ablations=ablation) for request in intact for ablation in ablations]
         read = margin if prompt == "task" else design.confidence
         return [
-            float(read(sight.logprobs)) for sight in inspect(design.study.models.get(settings.model), looks)
+            float(read(inspection.logprobs))
+            for inspection in inspect(design.study.models.get(settings.model), requests)
         ]
 
     done = work.batched(f"Ablating under the {prompt}", rows.tolist(), compute, size=size)

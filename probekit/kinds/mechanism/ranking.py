@@ -39,7 +39,8 @@ def rank_heads(
     """
     fold_of = np.full(len(right), -1)
     fold_of[choosing] = group_folds(groups[choosing], FOLDS, rng, classes=right[choosing].astype(int))
-    folds = [own for k in range(FOLDS) if len(set(right[own := fold_of == k])) == 2]
+    all_folds = [fold_of == k for k in range(FOLDS)]
+    folds = [fold for fold in all_folds if len(set(right[fold])) == 2]
     mask = np.column_stack([*(choosing & ~fold for fold in folds), choosing])
     labels = np.tile(right[:, None], mask.shape[1])
     chosen, scores = np.zeros(outputs.shape[1:3]), np.zeros((*outputs.shape[1:3], (~choosing).sum()))
@@ -57,16 +58,17 @@ def rank_heads(
 def _read(design: Design, settings: ModelSettings) -> dict[str, Any]:
     model, rows = design.study.models.get(settings), range(len(design.items))
     margins, outputs = np.zeros(len(rows)), np.zeros(0)
-    for row, sight in stream_inspections(model, design.task_looks(settings, rows), outputs=True):
+    for row, inspection in stream_inspections(model, design.task_requests(settings, rows), outputs=True):
         if not len(outputs):
-            outputs = np.zeros((len(rows), *sight.heads[:, 0].shape), dtype=np.float32)
-        margins[row], outputs[row] = margin(sight.logprobs), sight.heads[:, 0]
+            outputs = np.zeros((len(rows), *inspection.heads[:, 0].shape), dtype=np.float32)
+        margins[row], outputs[row] = margin(inspection.logprobs), inspection.heads[:, 0]
     found: dict[str, Any] = {}
     if settings == design.settings.model:
         # Rounding could turn a near tie, and the reports are about the stored answers.
         margins = read_intact(design)[0]
-        looks = design.report_looks(np.flatnonzero(~design.choosing), margins, about="other")
-        found["another"] = [design.confidence(sight.logprobs) for sight in inspect(model, looks)]
-    if not too_few_errors(design, right := design.is_right(margins), ""):
+        requests = design.report_requests(np.flatnonzero(~design.choosing), margins, about="other")
+        found["another"] = [design.confidence(inspection.logprobs) for inspection in inspect(model, requests)]
+    right = design.is_right(margins)
+    if not too_few_errors(design, right, ""):
         found |= rank_heads(outputs, right, design.groups, design.choosing, design.study.rng("head folds"))
     return found | {"margins": margins.tolist()}

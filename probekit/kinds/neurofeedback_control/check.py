@@ -82,9 +82,9 @@ def _check_axes(design: ControlDesign) -> None:
             f"{design.class_problem.partition('. ')[0]}. Name a column of two classes in data.label, "
             "or remove logistic from labels.axes."
         )
-    own = 2 if design.classes is None else int(design.classes.max()) + 1
+    label_classes = 2 if design.classes is None else int(design.classes.max()) + 1
     for axis in design.axes:
-        if (count := count_classes(axis, own)) > 2:
+        if (count := count_classes(axis, label_classes)) > 2:
             raise ProbekitError(
                 f"The axis {axis} has {count} classes, and so no one direction to move in. "
                 "Remove it from labels.axes."

@@ -45,7 +45,7 @@ def write_control(design: ControlDesign, model: ModelSettings, work: Work) -> No
             sums.setdefault((cell.name, entry["mode"], entry["shots"]), []).append(entry)
     sentences = pd.DataFrame(rows)
     effects, matrix = control_tables(
-        sentences, {size: _stacked(own) for size, own in sums.items()}, design.axes
+        sentences, {size: _stacked(entries) for size, entries in sums.items()}, design.axes
     )
     work.add_result("sentences", sentences)
     work.add_result("effects", effects)

@@ -33,7 +33,7 @@ class Sets:
 
     @classmethod
     def of(cls, rows: pd.DataFrame) -> "Sets":
-        """A set with an empty sentence is left out whole, so that the namings still cancel."""
+        """The complete sets in `rows`. One with an empty sentence is left out, so that the namings cancel."""
         rows = rows.sort_values(["episode", "set", "swapped", "wanted"])
         is_complete = (rows["text"] != "").to_numpy().reshape(-1, 4).all(axis=1)
         return cls(rows[np.repeat(is_complete, 4)], len(is_complete))
@@ -50,7 +50,7 @@ class Sets:
         return np.diff(self.values(column), axis=2)[..., 0]
 
     def d(self, column: str = "projection", *, shift: np.ndarray | None = None) -> Estimate:
-        """Of `shift`, or else of the column's own, in the column's pooled standard deviation."""
+        """Cohen's d: `shift` (by default the column's) over the column's pooled standard deviation."""
         low, high = self.values(column).mean(axis=1).T
         averaged = (self.shift(column) if shift is None else shift).mean(axis=1)
         if not len(self) or np.abs(averaged).max() < _ROUNDING:
@@ -65,12 +65,12 @@ def control_tables(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The effects, and the matrix of target axis against affected axis."""
     sets: dict[Any, Sets] = {
-        size: Sets.of(own) for size, own in rows.groupby(["cell", "mode", "shots"], sort=False)
+        size: Sets.of(size_rows) for size, size_rows in rows.groupby(["cell", "mode", "shots"], sort=False)
     }
-    measures = {size: _measures(size[1], own, sums[size]) for size, own in sets.items()}
-    corrected = dict(zip(sets, holm([_two_sided(own["d"]) for own in measures.values()]), strict=True))
+    measures = {size: _measures(size[1], size_sets, sums[size]) for size, size_sets in sets.items()}
+    corrected = dict(zip(sets, holm([_two_sided(found["d"]) for found in measures.values()]), strict=True))
     effects, matrix = [], []
-    for (cell, mode), own in rows.groupby(["cell", "mode"], sort=False):
+    for (cell, mode), mode_rows in rows.groupby(["cell", "mode"], sort=False):
         sizes = [size for size in sets if size[:2] == (cell, mode)]
         for size in sizes:
             place = {"mode": mode, "shots": size[2]}
@@ -78,11 +78,11 @@ def control_tables(
                 effect_row(size[0], f"{mode}, {size[2]} shown: {name}", value, "", quantity=name, **place)
                 for name, value in measures[size].items()
             ]
-            place = {**own.iloc[0][["cell", "layer", "target"]], **place}
+            place = {**mode_rows.iloc[0][["cell", "layer", "target"]], **place}
             matrix += [{**place, "affected": axis, **_numbers(sets[size].d(f"on_{axis}"))} for axis in axes]
         answer = _answer(sizes, sets, measures, corrected)
         if mode == "explicit":
-            effects += _shares(str(cell), own)
+            effects += _shares(str(cell), mode_rows)
         else:
             gap = _class_gap(sets[max(sizes)].rows)
             effects.append(effect_row(str(cell), "implicit: the classes' gap in context", gap, "sd"))
@@ -144,7 +144,7 @@ def _answer(
     measures: Mapping[Size, Mapping[str, Estimate]],
     corrected: Mapping[Size, float],
 ) -> dict[str, Any]:
-    """Speaks of the most demonstrations that show an effect, or else of the most that were run."""
+    """The finding's row, for the most demonstrations that show an effect, or else the most that were run."""
     usable = [
         size
         for size in sizes

@@ -50,7 +50,8 @@ class EpisodeRun:
         conditions = [condition for size in sizes for condition in conditions_of(*size)]
         texts = self._written([each for each in conditions if each.mode == "explicit"])
         texts |= {each: [item.text for item in self._fixed] for each in conditions if each.mode == "implicit"}
-        states, guesses = self._states(texts), self._guesses([text for own in texts.values() for text in own])
+        states = self._states(texts)
+        guesses = self._guesses([text for sentences in texts.values() for text in sentences])
         rows = [
             self._row(condition, number, text)
             | (self._measures(condition, text, states, guesses) if text else {})
@@ -84,10 +85,10 @@ class EpisodeRun:
         return {each: [next(written).text.strip() for _ in range(control.written)] for each in conditions}
 
     def _states(self, texts: dict[Condition, list[str]]) -> dict[tuple[Condition, str], np.ndarray]:
-        """Each sentence is also read under the opposite request, which parts its words from their context."""
+        """Each sentence's state under its request and the opposite one, to tell words from context."""
         jobs, layer = {}, self._cell.layer
-        for condition, own in texts.items():
-            if both := list(dict.fromkeys(filter(None, [*own, *texts[condition.opposite]]))):
+        for condition, sentences in texts.items():
+            if both := list(dict.fromkeys(filter(None, [*sentences, *texts[condition.opposite]]))):
                 for text, prompt in zip(both, self._prompts.reading(condition, both), strict=True):
                     jobs[condition, text] = Job(prompt.ids, Pool(prompt.span, (layer,)))
         results = run_jobs(self._model, list(jobs.values()))
@@ -126,7 +127,7 @@ class EpisodeRun:
         states: dict[tuple[Condition, str], np.ndarray],
         guesses: dict[str, float],
     ) -> dict[str, float]:
-        """In standard deviations of the axis's projection, from where it is cut."""
+        """A sentence's projections, in standard deviations of each axis from where it is cut."""
 
         def scaled(name: str, projection: Any) -> float:
             axis = self._readouts.axes[name]
@@ -151,8 +152,8 @@ class EpisodeRun:
         states: dict[tuple[Condition, str], np.ndarray],
     ) -> dict[str, Any]:
         conditions = conditions_of(mode, shots)
-        complete = [own for own in zip(*(texts[each] for each in conditions), strict=True) if all(own)]
-        found = np.array([[states[key] for key in zip(conditions, own, strict=True)] for own in complete])
+        complete = [four for four in zip(*(texts[each] for each in conditions), strict=True) if all(four)]
+        found = np.array([[states[key] for key in zip(conditions, four, strict=True)] for four in complete])
         by_request = found.reshape(len(complete), 2, 2, self._model.width).mean(axis=1)
         low, high = (by_request @ self._readouts.components.T).transpose(1, 0, 2)
         sums = {"high": high, "low": low, "squares": high**2 + low**2}

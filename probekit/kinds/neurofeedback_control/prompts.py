@@ -38,7 +38,7 @@ class ControlPrompts:
     def __init__(
         self, info: ModelInfo, items: Sequence[Item], settings: NeurofeedbackSettings, episode: Episode
     ) -> None:
-        self._outline, self._settings, self._episode = info, settings, episode
+        self._info, self._settings, self._episode = info, settings, episode
         self._prompter = info.prompter.with_options(settings.prompt.template_options)
         self._episodes = EpisodePrompts(info, items, settings.prompt.as_wording())
         self._before = around_text(settings.prompt.answer)[0]
@@ -70,7 +70,7 @@ class ControlPrompts:
         return [*self._episodes.demonstrations(shown), *conversation(request)]
 
     def _check_length(self, length: int, condition: Condition) -> None:
-        self._outline.check_length(length, f"A prompt of {condition.shots} demonstrations", _REMEDY)
+        self._info.check_length(length, f"A prompt of {condition.shots} demonstrations", _REMEDY)
 
 
 def around_text(answer: str) -> tuple[str, str]:

@@ -41,9 +41,9 @@ def write_readouts(design: FeedbackDesign, n_components: int, work: Work) -> Non
     rows = design.study.rng("guesses").permutation(design.labelled)[:_MOST_TRAINING_ROWS]
     embeddings, groups, quality = states.layer(0)[rows], design.groups[rows], []
     for layer in design.layers(design.settings.model):
-        own, axes = states.layer(layer), _axes_at(design, layer)
-        fits = [_fit_guess(embeddings, axis.project(own[rows]), groups) for axis in axes.values()]
-        work.write_array(_file("components", layer), _components(own[design.fit], n_components))
+        at_layer, axes = states.layer(layer), _axes_at(design, layer)
+        fits = [_fit_guess(embeddings, axis.project(at_layer[rows]), groups) for axis in axes.values()]
+        work.write_array(_file("components", layer), _components(at_layer[design.fit], n_components))
         work.write_array(_file("guesses", layer), np.array([weights for weights, _ in fits]))
         cells = [cell.name for cell in design.cells if cell.layer == layer]
         quality += [
