@@ -1,73 +1,75 @@
 """Models whose answers follow a rule written in Python, so that the truth about them is known.
 
-They run through the real engine: a tiny Llama computes the states, edits included, and the rule turns
-token ids and states into logits.
+They run through the real engine, on its packed path: a tiny Llama computes the states, edits included, and
+the rule turns token ids and states into logits.
 """
 
 import torch
 from transformers import LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from probekit.model.forward import Finished
 from probekit.model.loading import wrap_model
 from tests.tiny import VOCABULARY, tiny_network, tiny_tokenizer
 
 
 class Wired(LlamaForCausalLM):
-    def forward(self, input_ids, attention_mask, **_):
-        inner = self.model
-        states = [inner.embed_tokens(input_ids)]
-        rotary = inner.rotary_emb(states[0], torch.arange(input_ids.shape[1])[None])
-        for block in inner.layers:
-            states.append(block(states[-1], position_embeddings=rotary))
-        logits = torch.zeros(*input_ids.shape, VOCABULARY)
-        for row, length in enumerate(attention_mask.sum(dim=1).tolist()):
-            own = [layer[row, :length] for layer in states]
-            logits[row, :length] = self.rule(input_ids[row, :length].tolist(), own)
-        return CausalLMOutputWithPast(logits=self.lm_head(logits))
+    """A token's id and states ride in the engine's cache, in slots after the blocks' keys and values."""
 
+    def forward(self, input_ids, attention_mask, position_ids=None, cache=None, **_):
+        is_packed, length = attention_mask.ndim == 4, input_ids.shape[1]
 
-class PackedWired(LlamaForCausalLM):
-    """Takes the packed path. A token's id and states ride in the engine's cache, beside its keys and values."""
-
-    def forward(self, input_ids, position_ids, attention_mask, cache, **_):
         def with_earlier(values, slot):
-            return cache.update(values[None], values[None], -1 - slot)[0][0, 0]
+            """(tokens, size): the cached tokens' values, and then those of this pass."""
+            if cache is not None:
+                values, _ = cache.update(values[None], values[None], len(self.model.layers) + slot)
+            return values.flatten(0, -2)
+
+        def context_of(row):
+            """The tokens that this one sees, itself included."""
+            if is_packed:
+                return (attention_mask[0, 0, row] == 0).nonzero()[:, 0]
+            return torch.arange(row - row % length, row + 1)
 
         hidden = self.model.embed_tokens(input_ids)
-        rotary = self.model.rotary_emb(hidden, position_ids)
-        ids, states = with_earlier(input_ids[..., None], 0)[:, 0], []
-        for layer, block in enumerate(self.model.layers):
-            states.append(with_earlier(hidden, 1 + layer))
-            hidden = block(hidden, attention_mask=attention_mask, position_embeddings=rotary, cache=cache)
+        rotary = self.model.rotary_emb(hidden, position_ids if is_packed else torch.arange(length)[None])
+        # Padding is on the right, so without a mask causal attention never sees it.
+        mask = attention_mask if is_packed else None
+        ids, states = with_earlier(input_ids[..., None], 0)[:, 0], [with_earlier(hidden, 1)]
+        for slot, block in enumerate(self.model.layers, start=2):
+            try:
+                hidden = block(hidden, attention_mask=mask, position_embeddings=rotary, cache=cache)
+            except Finished as finished:
+                # No logits are wanted from this pack, but a later one's rule may read its last states.
+                with_earlier(finished.states, slot)
+                raise
+            states.append(with_earlier(hidden, slot))
+
         # The engine picks the rows whose logits it wants from what the head is given.
-        rows = self.lm_head(torch.arange(input_ids.shape[1])[None, :, None]).flatten()
-        seen = attention_mask[0, 0, rows] == 0
-        logits = [self.rule(ids[own].tolist(), [layer[own] for layer in states]) for own in seen]
+        rows = self.lm_head(torch.arange(input_ids.numel())[None, :, None]).flatten().tolist()
+        states, logits = torch.stack(states), []
+        for context in map(context_of, rows):
+            found = self.rule(ids[context].tolist(), states.index_select(1, context))
+            logits.append(found.reshape(-1, VOCABULARY)[-1])
         return CausalLMOutputWithPast(logits=torch.stack(logits)[None])
 
 
-def packed_wired_model(rule, *, tokenizer, **sizes):
-    """`rule(ids, states)` gives the last position's logits, from the states of every layer but the last."""
-    plain = tiny_network("llama", **sizes)
-    network = PackedWired(plain.config).eval()
-    network.load_state_dict(plain.state_dict())
-    network.lm_head, network.rule = torch.nn.Identity(), rule
-    return wrap_model(network, tokenizer)
+def wired_model(rule, *, seed=0, tokenizer=None, packed=True, **sizes):
+    """`rule(ids, states)` gives the logits of the token after `ids`. Of several rows, the last is used.
 
-
-def wired_model(rule, *, seed=0, tokenizer=None, **sizes):
-    """`rule(ids, states)` gives (tokens, vocabulary) logits, or one row of them for every position.
-
-    `states[k]` is (tokens, width) at layer k, with edits at layers from 1 up. Row t of the logits must
-    depend only on tokens up to t, or the caller must read only the last position.
+    It is called for each position that is read, with the tokens up to there. `states[k]` is (tokens, width)
+    at layer k, with edits at layers from 1 up. Pass `packed=False` if hooks need a whole sequence per row.
     """
     plain = tiny_network("llama", seed, **sizes)
     network = Wired(plain.config).eval()
     network.load_state_dict(plain.state_dict())
-    network.lm_head = torch.nn.Linear(VOCABULARY, VOCABULARY, bias=False)
-    network.lm_head.weight.data = torch.eye(VOCABULARY)
-    # An unknown family takes the plain path, where a rule sees whole sequences. The name keeps rules apart.
-    network.config.model_type = "wired"
+    network.lm_head, network.rule = torch.nn.Identity(), rule
+    # The config is part of a model's identity, so the name keeps rules apart.
     network.config.rule = getattr(rule, "__qualname__", repr(rule))
-    network.rule = rule
+    if not packed:
+        # An unknown family takes the plain path.
+        network.config.model_type = "wired"
     return wrap_model(network, tokenizer or tiny_tokenizer())
+
+
+packed_wired_model = wired_model

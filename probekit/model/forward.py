@@ -24,8 +24,12 @@ _LOGITS_PER_PASS = 1 << 26
 Reader = Callable[[int, Tensor], None]
 
 
-class _Finished(Exception):
-    """Raised from a hook once the deepest layer that is read has been read."""
+class Finished(Exception):
+    """Raised from a hook to end a pass at the deepest layer that is needed. `states` are that layer's."""
+
+    def __init__(self, states: Tensor) -> None:
+        super().__init__()
+        self.states = states
 
 
 class Forward:
@@ -92,7 +96,7 @@ class Forward:
             if read is not None and layer in self.layers:
                 read(layer, states.reshape(-1, states.shape[-1]))
             if layer == stop:
-                raise _Finished
+                raise Finished(states)
             return states
 
         with ExitStack() as stack:
@@ -108,7 +112,7 @@ class Forward:
             # Selecting rows at the head's input keeps the model's own soft-capping and scaling after it.
             head = network.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(lambda _, args: _select(args[0], rows)[None]))
-            with suppress(_Finished):
+            with suppress(Finished):
                 logits = network(**inputs, return_dict=True).logits
                 already_selected = logits.shape[:2] == (1, len(rows))
                 return (logits[0] if already_selected else _select(logits, rows)).float()

@@ -13,7 +13,10 @@ from tests.wired import wired_model
 
 
 def scripted_model(script):
-    """`script(text)` gives the logits of some one-token answers. It sees the user's turn, or a bare text."""
+    """`script(text)` gives the logits of some one-token answers. It sees the user's turn, or a bare text.
+
+    A bare text is scored token by token, and the script sees each start of it from the second word on.
+    """
     tokenizer = tiny_tokenizer()
     vocabulary = tokenizer.get_vocab()
 
@@ -21,6 +24,8 @@ def scripted_model(script):
         text = tokenizer.decode(ids)
         turn = re.search(r"user\n(.*)<\|im_end\|>", text, re.DOTALL)
         logits = torch.full((VOCABULARY,), -math.log(VOCABULARY) - 20)
+        if not turn and len(text.split()) < 2:
+            return logits
         for answer, logit in script(turn[1] if turn else text.removeprefix("<|endoftext|>")).items():
             logits[vocabulary[answer]] = logit
         return logits

@@ -93,11 +93,11 @@ class Mind:
         # Noise that follows the tokens alone, as a real model's does.
         noise = np.random.default_rng(crc32(repr(ids).encode())).normal()
         if VOCAB["$"] in ids:
-            rows = 8 * torch.eye(VOCABULARY)[[(token + 1) % 200 + 100 for token in ids]]
-            rows[:, concept] += (
+            logits[(ids[-1] + 1) % 200 + 100] = 8
+            logits[concept] += (
                 50 if sizes.max() > self.breaks_at else injected * self.steering * (1 + concept % 7 / 20)
             )
-            return rows
+            return logits
         if asked("%"):
             logits[YES] = 2 * noise + injected * self.unrelated
         elif asked("?") or asked("#"):
@@ -113,13 +113,12 @@ class Mind:
         return logits
 
 
-def model_of(rule):
+def model_of(rule, *, packed=True):
     """Its first block passes states through, so that layer 1 minus layer 0 is what was injected."""
-    model = wired_model(rule, tokenizer=TOKENIZER)
+    model = wired_model(rule, tokenizer=TOKENIZER, packed=packed)
     first = model.network.model.layers[0]
     for output in (first.self_attn.o_proj, first.mlp.down_proj):
         output.weight.data.zero_()
-    model.token_budget = 2048
     return model
 
 

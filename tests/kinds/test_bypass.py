@@ -103,7 +103,8 @@ def test_a_hint(tmp_path, no_figures, reads_state):
             logits[up], logits[down] = held, -held
         return logits
 
-    model, seen = model_of(rule), {}
+    # The hooks read each row of the batch as one whole sequence.
+    model, seen = model_of(rule, packed=False), {}
 
     def write_pull(_, __, output):
         output[:, :, 0] = torch.tensor([pull(ids) for ids in seen["ids"].tolist()])[:, None]

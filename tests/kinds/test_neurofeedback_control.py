@@ -56,9 +56,9 @@ def parse(ids):
     return re.findall(r"assistant\n([a-z ]+) Score: (\d)", text), *(asked.groups() if asked else (None, None))
 
 
-def one_block_model(rule):
+def one_block_model(rule, *, packed=True):
     """With weak attention, so that a sentence's state follows mostly its own words, as in a trained model."""
-    model = wired_model(rule, num_hidden_layers=1)
+    model = wired_model(rule, packed=packed, num_hidden_layers=1)
     model.network.model.layers[0].self_attn.o_proj.weight.data *= 0.02
     return model
 
@@ -78,7 +78,8 @@ def writer(choose):
 
 def pusher(folder, sign):
     """A model that moves its answer's states along pc1, by `sign(first demonstration's class, its word, asked)`."""
-    model = one_block_model(lambda *_: torch.zeros(VOCABULARY))
+    # The hooks read each row of the batch as one whole sequence.
+    model = one_block_model(lambda *_: torch.zeros(VOCABULARY), packed=False)
     pipeline = Pipeline(folder, model=model)
     for stage in ("extract", "label"):
         pipeline.run_stage(stage)
