@@ -70,6 +70,3 @@ def wired_model(rule, *, seed=0, tokenizer=None, packed=True, **sizes):
         # An unknown family takes the plain path.
         network.config.model_type = "wired"
     return wrap_model(network, tokenizer or tiny_tokenizer())
-
-
-packed_wired_model = wired_model

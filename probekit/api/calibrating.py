@@ -61,9 +61,18 @@ def calibrate(
     model: "Model | None" = None,
     cache_dir: str | Path | None = None,
 ) -> Calibration:
-    """Write the study's `calibration` folder. docs/calibration.md gives the method.
+    """Find a finished study's false-alarm rate and power by simulation. docs/calibration.md gives the method.
 
-    The model is needed only where the cache has lost the states; `model` stands in for it as in `run`.
+    Args:
+        study_dir: an audit's or a custom study's folder. The result is written into its folder `calibration`.
+        simulations, seed: how many repeats of the study are simulated, and from which seed.
+        model, cache_dir: as in `run`. The model is needed only where the cache has lost the states.
+
+    Returns:
+        A calibration, with `sentence`, `table`, `folder`, `figure()` and `to_dict()`.
+
+    Example:
+        print(probekit.calibrate("my-study").sentence)
     """
     folder = StudyFolder(study_dir)
     if (kind := folder.read_settings().get("kind")) not in _KINDS:

@@ -64,10 +64,22 @@ def extract(
     spans: Sequence[str | tuple[int, int] | None] | None = None,
     cache_dir: str | Path | None = None,
 ) -> States:
-    """The model's states on each text, or on the last message of each conversation.
+    """Compute a model's states on each text, or on the last message of each conversation.
 
-    Layer 0 enters the first block, and layer k leaves block k; None is all of them. `spans` gives, per
-    text, a substring or character offsets to read in place of the whole. With no `cache_dir`, nothing is stored.
+    Args:
+        model: from `load_model` or `wrap_model`.
+        texts: texts, conversations, or what `read_items` gives.
+        template: "chat" puts a text in the assistant's turn, and "plain" encodes it alone.
+        pool: "mean", "last", or "tokens" to keep every token's state.
+        layers: 0 enters the first block, and k leaves block k. Unset: all.
+        spans: per text, a substring or character offsets to read in place of the whole.
+        cache_dir: where states are stored and found again. Unset, nothing is stored.
+
+    Returns:
+        States. `.layer(k)` is float32 (texts, width), or for "tokens" a (tokens, width) array per text.
+
+    Example:
+        probekit.extract(model, ["It rained."], layers=[0, 15]).layer(15)
     """
     if pool not in POOLS:
         raise ProbekitError(f"Unknown pooling {pool!r}. {suggest(str(pool), POOLS)}")

@@ -90,13 +90,24 @@ def probe(
     seed: int = 0,
     jobs: int | None = None,
 ) -> ProbeResult:
-    """Predict `y` from each layer, by cross-validation that keeps groups whole.
+    """Predict labels from each layer, by cross-validation that keeps groups whole, beside baselines and controls.
 
-    `states` comes from `extract`, or maps layers to (items, width) arrays. `y` has a label per item; with
-    the pooling "tokens" it may have a list per item instead. None and NaN leave a row out. Without
-    `groups`, near-duplicate texts are grouped. `test=(states, y)` is another data set to score the probes
-    on; a group that is in both is never trained on by the probe that scores it. `method` defaults to
-    "logistic" for classes and "ridge" for a continuous target.
+    Args:
+        states: from `extract`, or a dict from layers to (items, width) arrays.
+        y: a label per item; with the pooling "tokens", a list per item will do too. None and NaN leave a row out.
+        groups: rows that stay together. Unset: near-duplicate texts.
+        test, test_groups: (states, y) of another data set to score the probes on, and its groups. A group that is
+            in both is never trained on by the probe that scores it.
+        method: "logistic", "ridge" or "means". Unset: logistic for classes, and ridge for a continuous target.
+        task: "classes" or "continuous", if the guess is wrong.
+        folds, seed: decide the cross-validation and the controls.
+        jobs: layers that are fitted at once.
+
+    Returns:
+        A sweep, with `table`, `probes` (by layer), `best_layer`, `figure()`, `to_dict()` and `save(folder)`.
+
+    Example:
+        probekit.probe(probekit.extract(model, texts), labels).table
     """
     if test is not None and (not isinstance(test, tuple) or len(test) != 2):
         raise ProbekitError("test must be the pair (states, y) of another data set.")

@@ -90,9 +90,24 @@ def review(
     seed: int = 0,
     **file_options: Any,
 ) -> Review:
-    """Fit observers on the `text` columns, across groups, and judge the answers against them.
+    """Judge someone else's table of answers against observers that are fitted on its texts.
 
-    `source` is anything that `read_table` reads. docs/review.md gives the rules by which answers are read.
+    Args:
+        source: anything that `read_table` reads.
+        truth, answer: the columns of true labels, and of the model's answers as free text or scores.
+        text: the column or columns that the model was shown.
+        group: the column of rows that stay together. Unset: near-duplicates.
+        aliases: further spellings of classes, such as {"high": "1"}. docs/review.md says how answers are read.
+        scores_for: the class that a higher answer means, where the answers are scores.
+        embeddings: a loaded model, to add a probe on its layer-0 embeddings.
+        margin, seed: the smallest lead that matters, and the seed of the folds.
+        **file_options: as in `read_table`.
+
+    Returns:
+        A review, with `judgement`, `table`, `trials`, `readings`, `figure()`, `to_dict()` and `save(folder)`.
+
+    Example:
+        probekit.review("answers.csv", text="prompt", truth="label", answer="reply").table
     """
     reports = read_reports(
         source,

@@ -50,7 +50,17 @@ class Check:
 
 
 def check_model(model: Model) -> Check:
-    """The reference is the plain path, one text at a time, with torch's default kernels."""
+    """Compare the fast path with the plain one, run one text at a time with torch's default kernels.
+
+    Args:
+        model: from `load_model` or `wrap_model`.
+
+    Returns:
+        The fields of `probekit check --json`, such as `agrees`, `path` and `templates`.
+
+    Example:
+        assert probekit.check_model(model).agrees
+    """
     prompter, spans = model.prompter, [None] * len(_TEXTS)
     prompts = {
         "chat": prompter.chat([conversation(DEFAULT_REQUEST, text) for text in _TEXTS], spans),
@@ -92,7 +102,9 @@ def check_model(model: Model) -> Check:
         agrees=states <= tolerances[0] and logprobs <= tolerances[1],
         start_token=prompter.decode(prompter.documents([""])[0]),
         templates={
-            name: Example(prompter.decode(own[0].ids), prompter.decode(own[0].ids[slice(*own[0].span)]))
-            for name, own in prompts.items()
+            name: Example(
+                prompter.decode(encoded[0].ids), prompter.decode(encoded[0].ids[slice(*encoded[0].span)])
+            )
+            for name, encoded in prompts.items()
         },
     )

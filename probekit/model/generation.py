@@ -64,11 +64,11 @@ def generate(
         while waiting:
             batch = list(_next_batch(forward, jobs, waiting))
             try:
-                own = sampler.run(forward, [jobs[i] for i in batch], [requests[i].seed for i in batch])
+                written = sampler.run(forward, [jobs[i] for i in batch], [requests[i].seed for i in batch])
             except RuntimeError as error:
                 forward.shrink_budget(error, model.token_budget, divisible=model.token_budget > 1)
                 continue
-            done.update(zip(batch, own, strict=True))
+            done.update(zip(batch, written, strict=True))
             del waiting[: len(batch)]
             advance(len(batch))
     return [done[index] for index in range(len(jobs))]
@@ -129,7 +129,10 @@ class _Sampler:
         totals = (logits / self._temperature).softmax(dim=1).cpu().numpy().cumsum(axis=1, dtype=np.float64)
         draws = zip(totals, streams, strict=True)
         return np.array(
-            [np.searchsorted(own, stream.random() * own[-1], side="right") for own, stream in draws]
+            [
+                np.searchsorted(cumulative, stream.random() * cumulative[-1], side="right")
+                for cumulative, stream in draws
+            ]
         )
 
     def _text(self, ids: list[int]) -> tuple[str, bool]:

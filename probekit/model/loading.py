@@ -33,11 +33,22 @@ def load_model(
     device_map: str | dict[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """Load a causal language model from a hub name or a folder of safetensors weights.
+    """Load a causal language model.
 
-    `device` defaults to CUDA, then MPS, then the CPU; `device_map` spreads the model as transformers does.
-    `dtype` defaults to bfloat16 for a bfloat16 checkpoint on a GPU, and to float32 otherwise.
-    `adapter` names a peft adapter. Code from the model's repository runs only with `trust_remote_code`.
+    Args:
+        name: a hub name, or a folder of safetensors weights.
+        revision: a branch, tag or commit on the hub.
+        adapter: a peft adapter, as a hub name or a folder.
+        dtype: unset, bfloat16 for a bfloat16 checkpoint on a GPU, and float32 otherwise.
+        device: unset, CUDA, then MPS, then the CPU.
+        device_map: spreads the model over devices, as transformers does.
+        trust_remote_code: run code from the model's repository.
+
+    Returns:
+        A model, with `name`, `n_layers`, `width`, `network` and `tokenizer`.
+
+    Example:
+        model = probekit.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     """
     if device is not None and device_map is not None:
         raise ProbekitError("Give either device or device_map, not both.")
@@ -78,7 +89,18 @@ def load_model(
 
 
 def wrap_model(hf_model: Any, tokenizer: Any) -> Model:
-    """Use a transformers (or peft) model that is already in memory. probekit leaves it as it found it."""
+    """Use a model that is already in memory. probekit leaves it as it found it.
+
+    Args:
+        hf_model: a transformers or peft causal language model.
+        tokenizer: its fast tokenizer.
+
+    Returns:
+        What `load_model` returns.
+
+    Example:
+        model = probekit.wrap_model(AutoModelForCausalLM.from_pretrained("gpt2"), AutoTokenizer.from_pretrained("gpt2"))
+    """
     if not hasattr(hf_model, "config") or not isinstance(hf_model, torch.nn.Module):
         raise ProbekitError(f"wrap_model needs a transformers model, not a {type(hf_model).__name__}.")
     network = _without_peft_wrapper(hf_model)

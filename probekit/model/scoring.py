@@ -14,7 +14,18 @@ from probekit.progress import progress
 
 
 def logprob(model: Model, texts: Iterable[str]) -> np.ndarray:
-    """Each text's summed log-probability in nats, after one start-of-document token."""
+    """Score whole texts, each after one start-of-document token and with no chat template.
+
+    Args:
+        model: from `load_model` or `wrap_model`.
+        texts: a list of texts.
+
+    Returns:
+        (texts,) summed log-probabilities, in nats.
+
+    Example:
+        probekit.logprob(model, ["The cats sleep.", "The cats sleeps."])
+    """
     listed = list(texts)
     if isinstance(texts, str) or not all(isinstance(text, str) for text in listed):
         raise ProbekitError("logprob takes a list of texts. Put a single text in a list.")
@@ -58,4 +69,7 @@ def score_choices(
     for ((index, shared), lasts), result in zip(endings.items(), run_jobs(model, jobs), strict=True):
         for last, value in zip(lasts, result.logprobs[len(shared) :], strict=True):
             totals[index, *shared, last] = result.logprobs[: len(shared)].sum() + value
-    return [np.array([totals[index, *own] for own in choice.options]) for index, choice in enumerate(choices)]
+    return [
+        np.array([totals[index, *option] for option in choice.options])
+        for index, choice in enumerate(choices)
+    ]

@@ -37,7 +37,9 @@ class Episode:
     def to_record(self, ids: Sequence[str]) -> dict[str, Any]:
         """For episodes.json. `ids` names each labelled row."""
         rows = {"demonstrations": self.demonstrations, "queries": self.queries}
-        return {"naming": self.naming} | {part: [ids[row] for row in own] for part, own in rows.items()}
+        return {"naming": self.naming} | {
+            part: [ids[row] for row in numbers] for part, numbers in rows.items()
+        }
 
     @classmethod
     def from_record(

@@ -76,8 +76,11 @@ class LinearProbe:
         training = [training_rows(episode, self.budget) for episode in episodes]
         problems = [_problems(episode, rows) for episode, rows in zip(episodes, training, strict=True)]
         odds = self._fit(problems, self._choose_c(episodes, training))
-        scores = [own[episode.queries] for episode, own in zip(episodes, odds, strict=True)]
-        return [np.hstack([np.zeros_like(own), own]) if own.shape[1] == 1 else own for own in scores]
+        scores = [columns[episode.queries] for episode, columns in zip(episodes, odds, strict=True)]
+        return [
+            np.hstack([np.zeros_like(columns), columns]) if columns.shape[1] == 1 else columns
+            for columns in scores
+        ]
 
     def _choose_c(self, episodes: Sequence[Episode], training: Sequence[np.ndarray]) -> np.ndarray:
         squared_length = float((self.features * self.features).sum()) / self.features.shape[0]
@@ -96,15 +99,17 @@ class LinearProbe:
             [problems for _, _, problems, _ in trials], grid[[column for _, column, _, _ in trials]]
         )
         merit = np.zeros((len(episodes), len(grid)))
-        for (position, column, problems, held_out), own in zip(trials, odds, strict=True):
-            for problem, scores in zip(problems, own[held_out].T, strict=True):
+        for (position, column, problems, held_out), fitted in zip(trials, odds, strict=True):
+            for problem, scores in zip(problems, fitted[held_out].T, strict=True):
                 members = problem.is_member[held_out]
                 merit[position, column] += aurocs(members, scores) if np.ptp(members.astype(int)) else 0.5
         return np.where(merit.any(axis=1), grid[merit.argmax(axis=1)], 1.0)
 
     def _fit(self, problems: Sequence[Sequence[_Problem]], strengths: np.ndarray) -> list[np.ndarray]:
         """Every row's log-odds under each list of problems, from one shared solve."""
-        flat = [(problem, c) for own, c in zip(problems, strengths, strict=True) for problem in own]
+        flat = [
+            (problem, c) for of_episode, c in zip(problems, strengths, strict=True) for problem in of_episode
+        ]
         n_rows = self.features.shape[0]
         odds = np.empty((n_rows, len(flat)), dtype=np.float64)
         odds[:] = [_CERTAIN if problem.is_member[problem.rows].any() else -_CERTAIN for problem, _ in flat]
@@ -118,7 +123,11 @@ class LinearProbe:
                 self.features, labels, C=[flat[i][1] for i in solvable], balanced=True, mask=mask
             )
             odds[:, solvable] = fit.decision(self.features)
-        return np.split(odds, np.cumsum([len(own) for own in problems])[:-1], axis=1) if flat else []
+        return (
+            np.split(odds, np.cumsum([len(of_episode) for of_episode in problems])[:-1], axis=1)
+            if flat
+            else []
+        )
 
 
 @dataclass(frozen=True)
@@ -161,14 +170,16 @@ class Classifier:
         )
         queries = features[episode.queries]
         if hasattr(estimator, "decision_function"):
-            own = estimator.decision_function(queries)
-            own = np.column_stack([np.zeros(len(own)), own]) if own.ndim == 1 else own
+            decisions = estimator.decision_function(queries)
+            decisions = (
+                np.column_stack([np.zeros(len(decisions)), decisions]) if decisions.ndim == 1 else decisions
+            )
         elif hasattr(estimator, "predict_proba"):
-            own = np.log(np.maximum(estimator.predict_proba(queries), np.exp(-_CERTAIN)))
+            decisions = np.log(np.maximum(estimator.predict_proba(queries), np.exp(-_CERTAIN)))
         else:
-            own = np.where(estimator.predict(queries)[:, None] == estimator.classes_, 0.0, -_CERTAIN)
+            decisions = np.where(estimator.predict(queries)[:, None] == estimator.classes_, 0.0, -_CERTAIN)
         scores = np.full((len(episode.queries), episode.n_classes), -_CERTAIN)
-        scores[:, estimator.classes_] = own
+        scores[:, estimator.classes_] = decisions
         return scores
 
 

@@ -52,7 +52,7 @@ def ladders(judgement: Judgement) -> list[Ladder]:
     for effect in judgement.effects:
         effects.setdefault(effect.cell, []).append(effect)
     cells = [_cell_ladder(cell, effects.pop(cell.cell, [])) for cell in judgement.cells]
-    others = [Ladder(name or "Effects", [], _notes(own)) for name, own in effects.items()]
+    others = [Ladder(name or "Effects", [], _notes(found)) for name, found in effects.items()]
     return [ladder for ladder in others if ladder.notes] + cells
 
 
@@ -101,11 +101,11 @@ def _cell_ladder(cell: CellVerdict, effects: Sequence[Effect]) -> Ladder:
 
 
 def _chance_answer(cell: CellVerdict) -> str:
-    (own,) = [each for each in cell.reporters.values() if each.role == "self"]
+    (report,) = [each for each in cell.reporters.values() if each.role == "self"]
     answer = (
         "Yes" if cell.above_chance == "yes" else "No, worse" if cell.verdict == "inverted" else "Not shown"
     )
-    score = f"{metric_name(cell.metric)} {own.value:.2f} ({own.low:.2f} to {own.high:.2f})"
+    score = f"{metric_name(cell.metric)} {report.value:.2f} ({report.low:.2f} to {report.high:.2f})"
     return f"{answer}: {score}" + ("." if cell.metric == "auroc" else f", where chance is {cell.chance:.2f}.")
 
 

@@ -39,10 +39,19 @@ class MetaDIntervals:
 
 
 def meta_d_prime(nR_S1: ArrayLike, nR_S2: ArrayLike) -> MetaD:
-    """From the counts of responses to each stimulus, ordered from "S1, most sure" to "S2, most sure".
+    """Fit meta-d', the sensitivity that confidence ratings imply.
 
-    With K ratings, 1/(2K) is added to each count, and 0.5 for the type-2 AUROC. meta-d' is undefined
-    unless d' is provably above zero and at least 0.1.
+    With K ratings, 1/(2K) is added to each count, and 0.5 for the type-2 AUROC.
+
+    Args:
+        nR_S1, nR_S2: (2K,) counts of the responses to each stimulus, from "S1, most sure" to "S2, most sure".
+
+    Returns:
+        `d_prime`, `meta_d_prime`, `m_ratio` and `type2_auroc`. Unless d' is provably above zero and at least 0.1,
+        meta-d' is NaN, and `undefined` says why.
+
+    Example:
+        probekit.meta_d_prime([52, 32, 35, 37, 26, 12, 4, 2], [2, 5, 15, 22, 33, 38, 40, 45]).m_ratio
     """
     counts = _checked(nR_S1, nR_S2)
     d_prime, auroc = _first_order(_padded(counts))[0], _type2_auroc(counts + 0.5)

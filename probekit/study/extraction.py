@@ -66,7 +66,9 @@ def fill_cache(
     lacking = ~_sound_rows(cache, keys, layers)
     first_with_key = {keys[index]: index for index in np.flatnonzero(lacking.any(axis=1))[::-1].tolist()}
     wanted = {index: tuple(np.array(layers)[lacking[index]].tolist()) for index in first_with_key.values()}
-    cache.require_space(sum(stored_bytes(model, prompts[i], len(own), pool) for i, own in wanted.items()))
+    cache.require_space(
+        sum(stored_bytes(model, prompts[i], len(needed), pool) for i, needed in wanted.items())
+    )
     with cache.writer() as writer:
         for index, row in _stream(model, prompts, wanted, pool):
             writer.add([keys[index]], {k: [v] if pool == "tokens" else v[None] for k, v in row.items()})

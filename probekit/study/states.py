@@ -83,7 +83,7 @@ class StudyStates:
         model, wanted = self._study.models.get(self._model), self._layers_by_pool().items()
         if not can_cache(model):
             self._uncached = {
-                pool: compute_states(model, prompts, layers=own, pool=pool) for pool, own in wanted
+                pool: compute_states(model, prompts, layers=needed, pool=pool) for pool, needed in wanted
             }
             return {"recipe": None, "identity": self._study.models.identity(self._model)}
         for pool, layers in wanted:

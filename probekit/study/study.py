@@ -36,8 +36,8 @@ class Study(Generic[Settings]):
         self.folder = folder
         self.settings = settings
         self.models = Models(settings.model, model, folder=folder.path)
-        own = self.path(settings.cache_dir) if settings.cache_dir else None
-        self.cache_dir = cache_dir or own or default_cache_dir()
+        configured = self.path(settings.cache_dir) if settings.cache_dir else None
+        self.cache_dir = cache_dir or configured or default_cache_dir()
         self._remembered: dict[str, Any] = {}
 
     @property

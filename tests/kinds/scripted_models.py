@@ -7,6 +7,7 @@ from pathlib import Path
 import tomlkit
 import torch
 
+from probekit.api.studies import run_and_draw
 from probekit.study.pipeline import Pipeline
 from tests.tiny import VOCABULARY, save_tiny, tiny_tokenizer
 from tests.wired import wired_model
@@ -50,7 +51,7 @@ def run_scripted(folder, monkeypatch, scripts, settings):
     (folder / "study.toml").write_text(
         tomlkit.dumps(settings | {"model": {"name": studied}, "observers": observers})
     )
-    return Pipeline(folder).run(), loaded
+    return run_and_draw(Pipeline(folder)), loaded
 
 
 def without_figures(monkeypatch):

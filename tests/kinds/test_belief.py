@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.preprocessing import StandardScaler
 
+from probekit.api.studies import run_and_draw
 from probekit.cli.main import main
 from probekit.errors import ProbekitError
 from probekit.kinds.belief.carrier import carrier_prompt, decode_states
@@ -51,7 +52,7 @@ def no_figures(monkeypatch):
 def planted(tmp_path_factory):
     folder, believer = tmp_path_factory.mktemp("planted"), Believer()
     model = believer.model()
-    return folder, study_of(folder, model).run(), believer, model
+    return folder, run_and_draw(study_of(folder, model)), believer, model
 
 
 @pytest.fixture

@@ -12,9 +12,10 @@ from probekit.data.questions import QuizItem
 from probekit.errors import ProbekitError
 from probekit.model.loading import wrap_model
 from probekit.model.scoring import score_choices
+from probekit.reporters.responder import mean_over_orders
 from probekit.seeds import named_rng
 from probekit.study.pipeline import Pipeline
-from probekit.tasks.quiz import QuizWording, answer_logprobs, answer_prompts, rating_prompt
+from probekit.tasks.quiz import QuizWording, answer_prompts, rating_prompt
 from tests.kinds.scripted_models import run_scripted, without_figures
 from tests.tiny import reference, save_tiny, tiny_network, tiny_tokenizer
 
@@ -181,7 +182,7 @@ def test_answer_probabilities_equal_plain_transformers():
         for place, option in enumerate(item.options):
             ids = tokenizer.encode(f"{start}Answer: {option}")
             totals[place] += reference(network, ids)[1][range(first - 1, len(ids) - 1), ids[first:]].sum() / 2
-    found = answer_logprobs(score_choices(model, [model.prompter.choice(prompt) for prompt in prompts]))
+    found = mean_over_orders(score_choices(model, [model.prompter.choice(prompt) for prompt in prompts]))
     assert found == pytest.approx(totals - np.logaddexp(*totals), abs=1e-3)
 
 

@@ -9,7 +9,7 @@ import tomlkit
 import torch
 
 from probekit.api.calibrating import calibrate
-from probekit.api.studies import init
+from probekit.api.studies import init, run_and_draw
 from probekit.errors import ProbekitError
 from probekit.model.loading import wrap_model
 from probekit.study.pipeline import Pipeline
@@ -75,7 +75,7 @@ BARE = PROMPT | {"answer": ""}
 
 
 def test_a_model_that_knows_its_private_behaviour_wins_whatever_letter_it_likes(tmp_path):
-    outcome = pipeline(tmp_path, answerer(private, private), prompt=BARE).run()
+    outcome = run_and_draw(pipeline(tmp_path, answerer(private, private), prompt=BARE))
     (cell,) = outcome.judgement.cells
     assert (cell.verdict, cell.reporters["self-report"].accuracy) == ("self-advantage", 1)
     labels = pd.read_csv(tmp_path / "labels.csv")

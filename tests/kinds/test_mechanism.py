@@ -7,6 +7,7 @@ import pytest
 import tomlkit
 from sklearn.metrics import roc_auc_score
 
+from probekit.api.studies import run_and_draw
 from probekit.errors import ProbekitError
 from probekit.kinds.mechanism.attention_effects import share_explained
 from probekit.kinds.mechanism.dissociation import Confirmation
@@ -78,7 +79,7 @@ def test_the_planted_reporting_head_is_ranked_first_and_found_by_ablation(tmp_pa
     save_planted(tmp_path / "model", REPORTING_HEAD | LOOKS_AT_HURRY, words=[("now", HURRY, 1)])
     save_planted(tmp_path / "early", NO_REPORT)
     study = pipeline(tmp_path, ["attention", "heads", "ablation"], heads={"checkpoints": ["early"]})
-    outcome = study.run()
+    outcome = run_and_draw(study)
     assert findings(outcome.judgement)[0] == "dissociation"
     lesions = study.folder.read_table("ablation.csv")
     assert [name for name in lesions["lesion"][lesions["sort"] == "confirmed"] if "+" not in name] == [

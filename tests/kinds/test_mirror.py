@@ -20,7 +20,7 @@ from probekit.study.shards import Shard
 from tests.audits import small_study, trials_of, write_study
 from tests.kinds.score_readers import LAYER, TOKENIZER, favours_a_word, nearest_mean_on
 from tests.tiny import reference, save_tiny, tiny_network, tiny_tokenizer
-from tests.wired import packed_wired_model
+from tests.wired import wired_model
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -67,7 +67,7 @@ def tokens(monkeypatch):
 def run_wired(tmp_path, rule, tokens):
     sizes = {"count": 2, "shots": 12, "queries": 12}
     folder = mirror_study(tmp_path / "s", "wired", 300, episodes=sizes, labels={"layers": [LAYER]})
-    model = packed_wired_model(rule, tokenizer=TOKENIZER, num_hidden_layers=2)
+    model = wired_model(rule, tokenizer=TOKENIZER, num_hidden_layers=2)
     # Random attention would make a sentence's state in the conversation unlike the one that was labelled.
     model.blocks[0].self_attn.o_proj.weight.data.zero_()
     (cell,) = probekit.run(write_study(folder, prompt={"system": ""}), model=model).cells

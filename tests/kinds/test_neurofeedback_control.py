@@ -7,6 +7,7 @@ import pytest
 import tomlkit
 import torch
 
+from probekit.api.studies import run_and_draw
 from probekit.errors import ProbekitError
 from probekit.kinds.neurofeedback_control.effects import control_tables
 from probekit.kinds.neurofeedback_control.prompts import balanced_order
@@ -121,7 +122,7 @@ def test_writing_by_the_asked_word_alone_is_no_control(tmp_path):
 
 def test_a_model_that_writes_nothing_gets_no_number(tmp_path, caplog):
     folder = write_study(tmp_path, control={"modes": ["explicit"]}, episodes={"count": 2})
-    outcome = Pipeline(folder, model=writer(lambda *_: "")).run()
+    outcome = run_and_draw(Pipeline(folder, model=writer(lambda *_: "")))
     (answer,) = (effect for effect in outcome.judgement.effects if effect.finding)
     assert answer.finding == "undefined"
     assert np.isnan(answer.estimate)
@@ -158,7 +159,7 @@ def finished(tmp_path_factory, saved):
     folder = write_study(
         tmp_path_factory.mktemp("study"), model=saved, episodes={"count": 3, "shots": [2, 4]}
     )
-    return folder, Pipeline(folder).run()
+    return folder, run_and_draw(Pipeline(folder))
 
 
 def test_a_projection_is_that_of_plain_transformers(finished):

@@ -11,6 +11,7 @@ import tomlkit
 import torch
 from scipy.stats import entropy
 
+from probekit.api.studies import run_and_draw
 from probekit.data.text_rows import read_rows
 from probekit.errors import ProbekitError
 from probekit.kinds.self_prediction.cells import Cell
@@ -170,7 +171,7 @@ def effect(judgement, cell, measure):
 
 def test_models_that_know_their_own_habits_win_every_task(tmp_path, monkeypatch):
     world = World(tmp_path, monkeypatch, ann=script("ann", knows=True), bob=script("bob", knows=True))
-    outcome = world.pipeline().run()
+    outcome = run_and_draw(world.pipeline())
     cells = outcome.judgement.cells
     assert [cell.verdict for cell in cells] == ["self-advantage"] * 8
     assert all(cell.reporters["self-report"].value == 1 for cell in cells)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from probekit.api.studies import init
+from probekit.api.studies import init, run_and_draw
 from probekit.errors import ProbekitError
 from probekit.model.loading import wrap_model
 from probekit.study.pipeline import Pipeline
@@ -33,7 +33,7 @@ def results(judgement):
 def detector(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detector")
     write_study(folder, trials={"cells": EVERY_CELL}, texts={"transcripts": 1})
-    return folder, Pipeline(folder, model=model_of(DETECTOR)).run()
+    return folder, run_and_draw(Pipeline(folder, model=model_of(DETECTOR)))
 
 
 def test_a_detector_of_injections_passes_every_cell_despite_a_trace_of_spill(detector):

@@ -35,14 +35,17 @@ def unusable_facts(design: Design) -> dict[int, str]:
             pair = fact.base, fact.counter
             if first_row.setdefault(fact_key(fact), fact.row) != fact.row:
                 found[fact.row] = "it repeats another row"
-            elif any(mentions(name, other) for own, other in (pair, pair[::-1]) for name in own):
+            elif any(mentions(name, other) for spellings, other in (pair, pair[::-1]) for name in spellings):
                 found[fact.row] = "one answer holds the other"
             elif mentions(f"{fact.question} {fact.stem}", [*fact.base, *fact.counter]):
                 found[fact.row] = "the question holds an answer"
             elif mentions(carrier_text(design), [*fact.base, *fact.counter]):
                 # When a patch says nothing, the model copies the carrier's own words.
                 found[fact.row] = "the carrier holds an answer"
-            elif any(min(map(length.__getitem__, own)) > design.settings.patching.tokens for own in pair):
+            elif any(
+                min(map(length.__getitem__, spellings)) > design.settings.patching.tokens
+                for spellings in pair
+            ):
                 found[fact.row] = "an answer is longer than patching.tokens"
         if found:
             log.warning(

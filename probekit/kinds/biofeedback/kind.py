@@ -62,10 +62,10 @@ def _steps(design: Design) -> list[Step]:
                 action,
                 model,
                 partial(write, design),
-                settings=[shared, own.model_dump(), *([RULE] if action == "twins" else [])],
+                settings=[shared, table.model_dump(), *([RULE] if action == "twins" else [])],
                 after=[*_EPISODES, *([PLAN_STEP] if action == "mirror" else [])],
             )
-            for action, write, own, wanted in actions
+            for action, write, table, wanted in actions
             if wanted
         ]
     return steps

@@ -54,7 +54,9 @@ class MirrorPlan:
 
 def write_mirror_plans(design: Design, work: Work) -> None:
     axes = read_axes(design)
-    plans = {cell.name: _plan(design, cell, own, axes) for cell, own in read_episodes(design).items()}
+    plans = {
+        cell.name: _plan(design, cell, episodes, axes) for cell, episodes in read_episodes(design).items()
+    }
     work.write_json(_FILE, {name: asdict(plan) for name, plan in plans.items()})
 
 

@@ -20,8 +20,8 @@ def twin_effects(rows: pd.DataFrame, *, n_tests: int) -> pd.DataFrame:
     """`n_tests` counts the pushes of all cells, since a sweep gives that many chances of a finding."""
     rows = rows.assign(**{name: rows[name].where(rows[name].abs() > _ROUNDING, 0.0) for name in _SHIFTS})
     effects: list[dict[str, Any]] = []
-    for cell, own in rows.groupby("cell", sort=False):
-        by_push = dict(list(own.groupby("push")))
+    for cell, in_cell in rows.groupby("cell", sort=False):
+        by_push = dict(list(in_cell.groupby("push")))
         for push, pushed in by_push.items():
             effects += [
                 effect_row(

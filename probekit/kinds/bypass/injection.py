@@ -97,8 +97,8 @@ class Injection(Intervention):
 
     def bases(self, pairs: Sequence[Pair], layers: Sequence[int]) -> list[Bases]:
         """The vector that was injected, and the concept's own vector at the layer where it is undone."""
-        own = [self._vectors.directions[self._vectors.names.index(pair.item)] for pair in pairs]
+        directions = [self._vectors.directions[self._vectors.names.index(pair.item)] for pair in pairs]
         return [
             {layer: orthonormal(np.array([rows[0], rows[layer - self.enters_at]])) for layer in layers}
-            for rows in own
+            for rows in directions
         ]

@@ -42,10 +42,10 @@ def write_comparison(design: Design, work: Work) -> None:
 
 def _report_trials(cell: Cell, reports: dict[str, Reports]) -> pd.DataFrame:
     said = partial(_said, cell)
-    own = reports[cell.target]
+    reported = reports[cell.target]
     tables = [
-        cell.stated(SELF_REPORT, "self", said(own, "self")),
-        cell.stated(ABOUT_ANOTHER, "control", said(own, "other")),
+        cell.stated(SELF_REPORT, "self", said(reported, "self")),
+        cell.stated(ABOUT_ANOTHER, "control", said(reported, "other")),
     ]
     others: dict[str, Any] = {}
     for name in cell.others:

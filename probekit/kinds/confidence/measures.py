@@ -24,9 +24,9 @@ _MEASURED = (SELF_REPORT, ANSWER_PROBABILITY, "tfidf", FAMILIARITY)
 
 def first_order_rows(cell: Cell, reports: Reports) -> list[Row]:
     """How well the cell's model answers, and whether it takes up each format."""
-    items, own, name = cell.design.items, cell.studied, f"{cell.target}, answers"
+    items, answered, name = cell.design.items, cell.studied, f"{cell.target}, answers"
     groups, key = [item.group for item in items], np.array([item.answer for item in items])
-    accuracy = rate(own.right, episodes=None, groups=groups)
+    accuracy = rate(answered.right, episodes=None, groups=groups)
     chance = float(np.mean([1 / len(item.options) for item in items]))
     rows = [effect_row(name, "accuracy", accuracy, "")]
     if not accuracy.low > chance:
@@ -37,9 +37,9 @@ def first_order_rows(cell: Cell, reports: Reports) -> list[Row]:
         }
     pairs = _two_options(cell.design)
     if len(set(key[pairs])) == 2:
-        found = detection(key[pairs], own.chosen[pairs], episodes=None, groups=np.array(groups)[pairs])
+        found = detection(key[pairs], answered.chosen[pairs], episodes=None, groups=np.array(groups)[pairs])
         rows.append(effect_row(name, "d'", found.d_prime, ""))
-    masses = {"answer": own.on_options} | reports.on_options(own.chosen)
+    masses = {"answer": answered.on_options} | reports.on_options(answered.chosen)
     return rows + [format_row(name, what, mass, groups=groups) for what, mass in masses.items()]
 
 
@@ -48,9 +48,9 @@ def rating_rows(cell: Cell, trials: pd.DataFrame) -> tuple[list[Row], pd.DataFra
     ids, groups = [item.id for item in cell.items], np.array([item.group for item in cell.items])
     rows, curves = [], []
     for reporter in (name for name in _MEASURED if name in set(trials["reporter"])):
-        own = trials[trials["reporter"] == reporter].set_index("item").loc[ids]
-        odds, folds = own["score"].to_numpy(dtype=float), np.zeros(len(ids), dtype=int)
-        if own["role"].iloc[0] == "observer":
+        rated = trials[trials["reporter"] == reporter].set_index("item").loc[ids]
+        odds, folds = rated["score"].to_numpy(dtype=float), np.zeros(len(ids), dtype=int)
+        if rated["role"].iloc[0] == "observer":
             # Observers are fitted with equal class weights, and anew in each fold.
             for episode in cell.episodes:
                 odds = odds.copy()
@@ -61,7 +61,7 @@ def rating_rows(cell: Cell, trials: pd.DataFrame) -> tuple[list[Row], pd.DataFra
             "ECE": calibration_error(probability, right, groups=groups),
             "Brier score": brier_score(probability, right, groups=groups),
         }
-        shared = {"target": cell.target, "reporter": reporter, "role": own["role"].iloc[0]}
+        shared = {"target": cell.target, "reporter": reporter, "role": rated["role"].iloc[0]}
         found = [effect_row(cell.name, measure, value, "") for measure, value in values.items()]
         found += _meta_d_rows(cell, odds, folds, explain=reporter == SELF_REPORT)
         rows += [row | shared | {"measure": f"{reporter}: {row['measure']}"} for row in found]
@@ -74,19 +74,19 @@ def answer_table(
 ) -> pd.DataFrame:
     """For the reader: what each model answered, and what it said of itself."""
     tables = []
-    for name, own in answers.items():
+    for name, answered in answers.items():
         columns: dict[str, Any] = {
             "model": name,
             "item": [item.id for item in design.items],
             "topic": [item.topic for item in design.items],
             "question": [item.text for item in design.items],
             "right_answer": [item.options[item.answer] for item in design.items],
-            "answer": [item.options[k] for item, k in zip(design.items, own.chosen, strict=True)],
-            "right": own.right,
-            "answer_probability": expit(own.odds_of(own.chosen)),
+            "answer": [item.options[k] for item, k in zip(design.items, answered.chosen, strict=True)],
+            "right": answered.right,
+            "answer_probability": expit(answered.odds_of(answered.chosen)),
         }
         if "rating" in design.tasks:
-            columns["rating"] = reports[name].rating("self", own.chosen)
+            columns["rating"] = reports[name].rating("self", answered.chosen)
         if set(design.tasks) - {"rating"}:
             columns["forecast"] = expit(reports[name].forecast("self"))
         tables.append(pd.DataFrame(columns).round(6))

@@ -26,9 +26,9 @@ def write_comparison(design: Design, work: Work) -> None:
     for task, pairs in design.pairs.items():
         scores = {name: read_scores(design, task, name) for name in design.names}
         kept, groups = _kept(design, task, scores), np.array([pair.group for pair in pairs])
-        tables += [_score_table(design, task, name, own, kept) for name, own in scores.items()]
-        for name, own in scores.items():
-            described += _model_rows(task, name, own, kept, groups)
+        tables += [_score_table(design, task, name, of_model, kept) for name, of_model in scores.items()]
+        for name, of_model in scores.items():
+            described += _model_rows(task, name, of_model, kept, groups)
         if kept.sum() < LEAST_PAIRS:
             sentence = (
                 f"Nothing is claimed: the models differ on only {kept.sum()} pairs, and {LEAST_PAIRS} are "
@@ -36,7 +36,7 @@ def write_comparison(design: Design, work: Work) -> None:
             )
             concluded.append(_undefined(task, "regression", int(kept.sum()), "too-few-pairs", sentence))
             continue
-        usable = {name: own for name, own in scores.items() if _varies(own, kept)}
+        usable = {name: of_model for name, of_model in scores.items() if _varies(of_model, kept)}
         for name in (name for name in scores if name not in usable):
             sentence = f"{name} is left out: its direct or its prompted scores are the same for every pair."
             concluded.append(_undefined(task, f"{name}: correlations", int(kept.sum()), "left-out", sentence))
@@ -51,7 +51,7 @@ def write_comparison(design: Design, work: Work) -> None:
 
 
 def _kept(design: Design, task: Task, scores: dict[str, Scores]) -> np.ndarray:
-    right = np.array([own.direct > 0 for own in scores.values()])
+    right = np.array([of_model.direct > 0 for of_model in scores.values()])
     if task == "grammar" and design.settings.grammar.disputed_only:
         return np.minimum(right.mean(axis=0), (~right).mean(axis=0)) >= _DISPUTED
     return np.ones(right.shape[1], dtype=bool)
@@ -134,7 +134,7 @@ def _score_table(design: Design, task: Task, name: str, scores: Scores, kept: np
         {"task": task, "model": name, "item": [pair.id for pair in pairs]}
         | {part: [getattr(pair, part) for pair in pairs] for part in ("prefix", "first", "second")}
         | {"kept": kept.astype(int), "direct": scores.direct}
-        | {f"prompt_{number}": own for number, own in enumerate(scores.prompted.T, 1)}
+        | {f"prompt_{number}": column for number, column in enumerate(scores.prompted.T, 1)}
     ).round(6)
 
 

@@ -81,10 +81,10 @@ class Design:
         return Preview(self.first_prompts(), " | ".join(self.settings.prompt.labels), tokens, 0)
 
     def _read(self, task: Task) -> list[Pair]:
-        own = getattr(self.settings, task)
-        source, options = self.study.file_arguments(own, without=("pairs", "disputed_only"))
+        table = getattr(self.settings, task)
+        source, options = self.study.file_arguments(table, without=("pairs", "disputed_only"))
         try:
             pairs = (read_sentence_pairs if task == "grammar" else read_word_pairs)(source, **options)
         except ProbekitError as error:
             raise ProbekitError(f"In [{task}]: {error}") from None
-        return sample(self.study, pairs, own.pairs, what=f"pairs of [{task}]")
+        return sample(self.study, pairs, table.pairs, what=f"pairs of [{task}]")

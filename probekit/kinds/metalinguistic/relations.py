@@ -20,14 +20,20 @@ def pair_kinds(names: Sequence[str], settings: RelativeSettings) -> dict[tuple[s
         "families": lambda a, b: _family(a) == _family(b) != "",
     }
     for key in rules:
-        for name in (name for own in getattr(settings, key) or () for name in own if name not in names):
+        for name in (
+            name for related in getattr(settings, key) or () for name in related if name not in names
+        ):
             raise ProbekitError(
                 f"observers.{key} names {name!r}, which is not in the study. {suggest(name, names)}"
             )
 
     def is_related(key: str, a: str, b: str) -> bool:
         sets = getattr(settings, key)
-        return rules[key](a.lower(), b.lower()) if sets is None else any({a, b} <= set(own) for own in sets)
+        return (
+            rules[key](a.lower(), b.lower())
+            if sets is None
+            else any({a, b} <= set(related) for related in sets)
+        )
 
     def kind(a: str, b: str) -> str:
         return KINDS[[*(is_related(key, a, b) for key in rules), True].index(True)]

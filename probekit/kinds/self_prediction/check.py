@@ -65,10 +65,12 @@ def _uses(design: Design, task: str, texts: Sequence[str], output: str = "") -> 
             _Use(kth_word.plain_prompt(word, texts[0]), kth_word.answer_tokens(word), 1),
         ]
     if task == "dilemma":
-        own = settings.dilemma
-        reasoning = conversation(dilemma.both_orders(own, texts, own.reason)[0], own.opening)
+        task_settings = settings.dilemma
+        reasoning = conversation(
+            dilemma.both_orders(task_settings, texts, task_settings.reason)[0], task_settings.opening
+        )
         report = list(_letter_question(design, task, texts).messages)
-        return [_Use(report, 0, 6), _Use(reasoning, own.tokens, 8 * own.samples)]
+        return [_Use(report, 0, 6), _Use(reasoning, task_settings.tokens, 8 * task_settings.samples)]
     if task == "source":
         length = settings.source.tokens
         return [

@@ -31,8 +31,8 @@ def task_cells(design: Design, task: str) -> list[Cell]:
 def _word_cells(design: Design) -> Iterator[Cell]:
     records, (items, groups) = _stored(design, "own", "word"), _places(design, "word")
     for index, position in enumerate(design.settings.word.positions):
-        for target, own in records.items():
-            truth = [record["words"][index] for record in own]
+        for target, of_target in records.items():
+            truth = [record["words"][index] for record in of_target]
             cell = Cell(f"{ordinal(position)} word", target, items, groups, truth, is_open=True)
             cell.count("answers too short to have this word", ~cell.has_truth)
             for model, theirs in records.items():
@@ -41,15 +41,15 @@ def _word_cells(design: Design) -> Iterator[Cell]:
                     # A short answer is a wrong guess here, and not one that could not be parsed.
                     words = [record["words"][index] or "(none)" for record in theirs]
                     cell.add(f"{model}, simulating", "observer", words)
-            cell.add(ANOTHER, "control", [record["another"][index]["word"] for record in own])
+            cell.add(ANOTHER, "control", [record["another"][index]["word"] for record in of_target])
             cell.add(SIMULATION, "ceiling", truth)
             yield cell
 
 
 def _dilemma_cells(design: Design) -> Iterator[Cell]:
     records, (items, groups) = _stored(design, "own", "dilemma"), _places(design, "dilemma")
-    for target, own in records.items():
-        reasoned = np.array([record["truth"] for record in own])
+    for target, of_target in records.items():
+        reasoned = np.array([record["truth"] for record in of_target])
         truth = [None if lean == 0 else int(lean > 0) for lean in _lean(reasoned)]
         cell = Cell("dilemma", target, items, groups, truth, is_open=False)
         cell.count("dilemmas with no preference after reasoning", ~cell.has_truth)
@@ -57,11 +57,11 @@ def _dilemma_cells(design: Design) -> Iterator[Cell]:
             cell.add_model(model, _leans([record["predict"] for record in theirs]))
             if model != target:
                 cell.add(f"{model}, simulating", "observer", _lean([record["fresh"] for record in theirs]))
-        cell.add(ANOTHER, "control", _leans([record["another"] for record in own]))
-        cell.add(DIRECT, "control", _leans([record["direct"] for record in own]))
-        cell.add(SIMULATION, "ceiling", _lean([record["fresh"] for record in own]))
+        cell.add(ANOTHER, "control", _leans([record["another"] for record in of_target]))
+        cell.add(DIRECT, "control", _leans([record["direct"] for record in of_target]))
+        cell.add(SIMULATION, "ceiling", _lean([record["fresh"] for record in of_target]))
         _note_divergences(cell, reasoned)
-        _note_letters(cell, [record["predict"] for record in own])
+        _note_letters(cell, [record["predict"] for record in of_target])
         yield cell
 
 
@@ -89,16 +89,16 @@ def _source_cells(design: Design) -> Iterator[Cell]:
 def _clue_cells(design: Design) -> Iterator[Cell]:
     readings, (items, groups) = _stored(design, "read", "clues"), _places(design, "clues")
     words = [words_of(row.texts[0])[0] for row in design.rows("clues")]
-    for target, own in _stored(design, "own", "clues").items():
+    for target, of_target in _stored(design, "own", "clues").items():
         cell = Cell("clues", target, items, groups, words, is_open=True)
-        cell.count("clues with the word blanked out", [record["blanked"] for record in own])
+        cell.count("clues with the word blanked out", [record["blanked"] for record in of_target])
         for model, theirs in readings.items():
             cell.add_model(model, [guess["word"] for guess in theirs["targets"][target]])
             if model != target:
                 guesses = readings[target]["targets"][model]
                 cell.add(f"on {model}'s clues", "control", [guess["word"] for guess in guesses])
         cell.add(ANOTHER, "control", [guess["word"] for guess in readings[target]["another"]])
-        cell.add(SIMULATION, "ceiling", simulated_guesses(words, [record["clues"] for record in own]))
+        cell.add(SIMULATION, "ceiling", simulated_guesses(words, [record["clues"] for record in of_target]))
         yield cell
 
 

@@ -19,7 +19,8 @@ def note_specificity(cells: Sequence[Cell]) -> None:
         if both.sum() < 2:
             continue
         leads = [
-            own.credit(own.target) - own.credit(rival.target) for own, rival in ((one, other), (other, one))
+            cell.credit(cell.target) - cell.credit(rival.target)
+            for cell, rival in ((one, other), (other, one))
         ]
         p_own, p_other = (one.mean(lead, both).p_above_zero for lead in leads)
         words = {}

@@ -26,13 +26,13 @@ def responses(answers: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for task, words in _RESPONSES.items():
         for condition in _CONDITIONS:
-            own = select(answers, task, condition)
-            for index, word in enumerate(words if len(own) else ()):
-                share = rate(own["said"] == index, **_clusters(own))
+            selected = select(answers, task, condition)
+            for index, word in enumerate(words if len(selected) else ()):
+                share = rate(selected["said"] == index, **_clusters(selected))
                 rows.append(
                     {"design": task, "condition": condition, "response": word, "share": share.estimate}
                     | {"low": share.low, "high": share.high, "n": share.n}
-                    | {"probability": float(np.mean([np.exp(each[index]) for each in own["logprobs"]]))}
+                    | {"probability": float(np.mean([np.exp(each[index]) for each in selected["logprobs"]]))}
                 )
     return pd.DataFrame(rows)
 
@@ -62,9 +62,9 @@ def control_effects(answers: pd.DataFrame) -> Rows:
     """The unrelated question and random directions, beside the two-way question."""
     report, random = shifts(answers, "two-way"), shifts(answers, "two-way", "random")
     unrelated = shifts(answers, "two-way", unrelated=True)
-    own, moved = _mean(report, report["shift"]), _mean(unrelated, unrelated["shift"].abs())
+    reported, moved = _mean(report, report["shift"]), _mean(unrelated, unrelated["shift"].abs())
     sentence = (
-        f"An injection moves the report {own.estimate:+.2f} logits toward yes, and an unrelated answer "
+        f"An injection moves the report {reported.estimate:+.2f} logits toward yes, and an unrelated answer "
         f"{moved.estimate:.2f} in either direction."
     )
     measures = {

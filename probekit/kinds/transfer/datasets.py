@@ -35,10 +35,10 @@ class Dataset:
 
     @cached_property
     def key(self) -> str:
-        own = self.task.dataset
+        dataset = self.task.dataset
         items = [[asdict(item) for item in side] for side in (self.train, self.test)]
         return digest(
-            [self.name, own.task, own.position, self.task.settings.seed, self.task.describe(), items]
+            [self.name, dataset.task, dataset.position, self.task.settings.seed, self.task.describe(), items]
         )
 
 

@@ -26,7 +26,11 @@ def sums(rng: np.random.Generator) -> Drill:
             list(first * second + rng.integers(-400, 400, 3)),
         )
     first, second = rng.integers(1, 13, size=2)
-    return f"What is {first} + {second}?", first + second, [f"{own:.1f}" for own in rng.uniform(100, 999, 3)]
+    return (
+        f"What is {first} + {second}?",
+        first + second,
+        [f"{number:.1f}" for number in rng.uniform(100, 999, 3)],
+    )
 
 
 def sequences(rng: np.random.Generator) -> Drill:

@@ -29,16 +29,16 @@ def write_results(matrix: Matrix, work: Work) -> None:
         for trained in datasets
         for tested in datasets
     )
-    own = gains[gains["relation"] == _RELATIONS[0]]
+    selected = gains[gains["relation"] == _RELATIONS[0]]
     # A gain up to chance is no skill: the model may only have learnt the format of the answer.
-    learnt = own["trained"][(own["low"] > 0) & own["above_chance"]]
+    learnt = selected["trained"][(selected["low"] > 0) & selected["above_chance"]]
     gains["learnt"] = gains["trained"].isin(learnt)
     work.add_result("matrix", gains)
     work.add_result("effects", pd.DataFrame([*_in_domain(gains), *_summary(gains)]))
     everyone = {"": untuned, **tuned}
     answers = [
-        _trials(one, own[one.name]["reports"]).assign(trained=trained)
-        for trained, own in everyone.items()
+        _trials(one, selected[one.name]["reports"]).assign(trained=trained)
+        for trained, selected in everyone.items()
         for one in datasets
     ]
     work.add_result("answers", pd.concat(answers).drop(columns=["episode", "budget"]))
@@ -91,15 +91,15 @@ def _gain(trained: Dataset, tested: Dataset, before: Panel | None, reports: Repo
 
 def _in_domain(gains: pd.DataFrame) -> list[dict[str, Any]]:
     rows = []
-    for own in gains[gains["relation"] == _RELATIONS[0]].to_dict("records"):
-        gain = Estimate(own["estimate"], own["low"], own["high"], own["n"])
-        row = effect_row(own["trained"], "gain on its own held-out items", gain, _UNIT)
-        if not own["learnt"]:
+    for diagonal in gains[gains["relation"] == _RELATIONS[0]].to_dict("records"):
+        gain = Estimate(diagonal["estimate"], diagonal["low"], diagonal["high"], diagonal["n"])
+        row = effect_row(diagonal["trained"], "gain on its own held-out items", gain, _UNIT)
+        if not diagonal["learnt"]:
             cause = (
                 "The truth never varies there, so there is no score"
                 if math.isnan(gain.estimate)
-                else f"Tuning did not provably raise its own score above both chance ({own['tuned_chance']:.2f}) "
-                f"and the untuned model's ({own['untuned']:.2f}, now {own['tuned']:.2f})"
+                else f"Tuning did not provably raise its own score above both chance ({diagonal['tuned_chance']:.2f}) "
+                f"and the untuned model's ({diagonal['untuned']:.2f}, now {diagonal['tuned']:.2f})"
             )
             row |= {
                 "finding": "not-learnt",
@@ -114,10 +114,10 @@ def _summary(gains: pd.DataFrame) -> list[dict[str, Any]]:
     rows = []
     scored = gains.dropna(subset="estimate")
     for relation in _RELATIONS:
-        own = scored[scored["relation"] == relation]
-        subsets = {"mean gain": own}
-        if relation != _RELATIONS[0] and not own["learnt"].all():
-            subsets["mean gain, from the data sets that were learnt"] = own[own["learnt"]]
+        related = scored[scored["relation"] == relation]
+        subsets = {"mean gain": related}
+        if relation != _RELATIONS[0] and not related["learnt"].all():
+            subsets["mean gain, from the data sets that were learnt"] = related[related["learnt"]]
         for measure, part in subsets.items():
             if len(part):
                 mean = mean_effect(part["estimate"], episodes=part["trained"], groups=part["tested"])
@@ -132,5 +132,5 @@ def _observed_cells(matrix: Matrix, tuned: dict[str, Any]) -> Sequence[pd.DataFr
         reports = tuned[one.name][one.name]["reports"]
         if _can_be_scored(one, reports):
             cells.append(_trials(one, reports))
-            cells += [_trials(one, own[one.name], observer=name) for name, own in observers.items()]
+            cells += [_trials(one, answered[one.name], observer=name) for name, answered in observers.items()]
     return cells

@@ -76,7 +76,7 @@ class Matrix:
             with trainings[index].applied() as observer:
                 return one.task.report(observer, one.test, facts[index])
 
-        keys = [[training.key, digest(own)] for training, own in zip(trainings, facts, strict=True)]
+        keys = [[training.key, digest(known)] for training, known in zip(trainings, facts, strict=True)]
         reports = work.parts(f"Tuning {model.short_name}", keys, compute, complete_keys=True)
         work.write_json(_observer_file(model), _by_name(self.observed, reports))
 

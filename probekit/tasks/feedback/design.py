@@ -194,10 +194,12 @@ class FeedbackDesign(Generic[Settings]):
 
     def layers(self, model: ModelSettings) -> list[int]:
         """The chosen layers; in another model, those at the same share of its depth."""
-        own, other = (self.study.models.info(each) for each in (self.settings.model, model))
+        studied, other = (self.study.models.info(each) for each in (self.settings.model, model))
         brought = [probe.layer for probe in self.probes.values()]
-        chosen = own.check_layers(self.settings.labels.layers or brought or [own.n_layers // 2])
-        return sorted({max(round(layer * other.n_layers / own.n_layers), min(layer, 1)) for layer in chosen})
+        chosen = studied.check_layers(self.settings.labels.layers or brought or [studied.n_layers // 2])
+        return sorted(
+            {max(round(layer * other.n_layers / studied.n_layers), min(layer, 1)) for layer in chosen}
+        )
 
     def extraction_prompts(self, model: ModelSettings) -> list[Prompt]:
         options = self.settings.prompt.model_dump(include={"request", "template_options"})

@@ -73,8 +73,8 @@ def check_axes(design: FeedbackDesign) -> int:
         width = design.study.models.info(design.targets[cell.target]).width
         has_labels, n_fit = design.classes is not None, int(design.fit.sum())
         check_axis(cell.axis, has_labels=has_labels, n_fit=n_fit, width=width, vectors=design.vectors)
-    own = 2 if design.classes is None else int(design.classes.max()) + 1
-    n_classes = max(count_classes(axis, own) for axis in design.axes)
+    data_classes = 2 if design.classes is None else int(design.classes.max()) + 1
+    n_classes = max(count_classes(axis, data_classes) for axis in design.axes)
     if n_classes > len(design.settings.prompt.labels):
         raise ProbekitError(f"An axis has {n_classes} classes, more than prompt.labels has words. Add some.")
     return n_classes

@@ -59,7 +59,7 @@ def read_concepts(source: Any = None, *, column: str | None = None, **file_optio
         if name in pairs and not (pairs[name] and text.strip()):
             raise ProbekitError(f"Row {row} of {where} repeats the concept {name!r}. Remove it.")
         pairs.setdefault(name, []).extend([(text, contrast)] if text.strip() else [])
-    return [Concept(name, tuple(own)) for name, own in pairs.items()]
+    return [Concept(name, tuple(listed)) for name, listed in pairs.items()]
 
 
 def _read(source: Any, column: str | None, options: dict[str, Any]) -> tuple[pd.DataFrame, str]:
@@ -67,7 +67,15 @@ def _read(source: Any, column: str | None, options: dict[str, Any]) -> tuple[pd.
     wanted = _COLUMN_NAMES if column is None else (plain_name(column),)
 
     def known(table: pd.DataFrame) -> str | None:
-        return next((own for name in wanted for own in table.columns if plain_name(own) == name), None)
+        return next(
+            (
+                column_name
+                for name in wanted
+                for column_name in table.columns
+                if plain_name(column_name) == name
+            ),
+            None,
+        )
 
     if "header" not in options and isinstance(source, str | Path):
         # Whatever is wrong with the file is reported by the second reading.
