@@ -91,7 +91,8 @@ def test_the_commands_run(page, rows):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_the_python_runs(page, rows):
+def test_the_python_runs(page, rows, monkeypatch):
+    monkeypatch.setattr("probekit.study.registry.PLUGGED_IN", {})
     model, (texts, y, cities) = (
         probekit.load_model("MODEL"),
         (rows[name].tolist() for name in ("text", "label", "city")),
