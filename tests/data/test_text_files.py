@@ -150,11 +150,37 @@ def test_a_csv_of_one_column_loses_its_quoting(save, header):
     [
         ("cp1251", "Сегодня утром мы долго гуляли по старому городу и пили чай"),
         ("shift_jis", "今日は天気が良いので、公園へ散歩に行きました"),
+        ("gbk", "今天天气很好所以我们去公园散步了"),
+        ("cp1250", "Dziś rano długo spacerowaliśmy po starym mieście"),
+        ("mac-roman", "Ça coûte très cher, même à Noël"),
         ("cp1252", "Ça coûte très cher, même à Noël"),
     ],
 )
 def test_older_encodings_are_recognised(save, encoding, text):
     assert texts(save(written([HEADER, *[[text, 1]] * 5]).encode(encoding))) == [text] * 5
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("copies", [1, 3000])
+@pytest.mark.parametrize("text", ["crème", "señor", "It cost £5", "“No”", "It\u2019s fine", "© Acme™"])
+def test_one_western_word_after_plain_rows_is_read(save, caplog, encoding, copies, text):
+    rows = [HEADER, *[ROWS[0], ROWS[2], ROWS[3], ROWS[5]] * copies, [text, 1]]
+    assert read_table(save(written(rows).encode(encoding)))["text"].iloc[-1] == text
+    assert ("not UTF-8" in caplog.text) == (encoding != "utf-8")
+
+
+@pytest.mark.parametrize("text", ["<meta charset=cp1251> é", "a +AGE- b", "a\x01b", "GIF89a is é", "\ufffd"])
+def test_valid_utf8_is_read_as_utf8_whatever_it_resembles(save, caplog, text):
+    assert texts(save(f"{text}\n"), file_format="text") == [text]
+    assert "not UTF-8" not in caplog.text
+
+
+def test_mixed_encodings_get_a_warning_and_naming_utf8_finds_the_line(save, caplog):
+    path = save("text\né é é\n".encode() + b"caf\xe9\n")
+    read_items(path)
+    assert "not UTF-8" in caplog.text
+    with pytest.raises(ProbekitError, match="Line 3 is not valid utf-8"):
+        read_items(path, encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -167,7 +193,7 @@ def test_older_encodings_are_recognised(save, encoding, text):
         ("text,Text\nOne here,Two here\n", "named alike"),
         ("text,label\n", "no rows"),
         ("", "no rows"),
-        ("text\né é é\n".encode() + b"caf\xe9\n", "Line 3 is not valid utf-8"),
+        ("text\né é é\n".encode() + b"caf\xc3", "Line 3 is not valid utf-8"),
         ("text,label\nA\0,1\n", "Line 2 holds a NUL"),
         (bytes(range(256)) * 4, "binary"),
         (b"\x80\x04\x95abc", "pickle"),
