@@ -13,8 +13,7 @@ import numpy as np
 from probekit.errors import ProbekitError
 from probekit.progress import progress
 from probekit.store.cache_index import Index, MissingRows
-from probekit.store.key_table import KeyTable
-from probekit.store.shard import KEY_BYTES, Shard
+from probekit.store.shard import KEY_BYTES, Shard, key_index
 from probekit.store.shard_writing import write_shard
 
 log = logging.getLogger(__name__)
@@ -52,8 +51,10 @@ def compact_folder(folder: Path) -> None:
 def _plan(shards: list[Shard]) -> list[_Merge]:
     """New shards that hold each row of the loose shards once, with every layer that it has anywhere."""
     keys = np.concatenate([shard.keys for shard in shards])
-    # From here on a row is known by one position of its key in `keys`.
-    identities = KeyTable(keys).find(keys)
+    # From here on a row is known by the first position of its key in `keys`.
+    codes, _ = key_index(keys).factorize()
+    _, first_positions = np.unique(codes, return_index=True)
+    identities = first_positions[codes]
     copies = np.bincount(identities)
     ends = np.cumsum([len(shard.keys) for shard in shards])
     rows_of = dict(zip(shards, np.split(identities, ends[:-1]), strict=True))

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from probekit.errors import ProbekitError
 from probekit.store.cache_folders import SHARD, file_names, set_aside
-from probekit.store.key_table import KeyTable
-from probekit.store.shard import DamagedShard, Shard, VanishedShard, open_shard
+from probekit.store.shard import DamagedShard, Shard, VanishedShard, key_index, open_shard
 
 # A shard, rows of it in ascending order, and the places in the request that they answer.
 _Part = tuple[Shard, np.ndarray, np.ndarray]
@@ -27,11 +27,17 @@ class _Group:
         self.shards = shards
 
     @cached_property
-    def table(self) -> KeyTable:
-        return KeyTable(np.concatenate([shard.keys for shard in self.shards]))
+    def _first_positions(self) -> pd.Series:
+        index = key_index(np.concatenate([shard.keys for shard in self.shards]))
+        positions = pd.Series(np.arange(len(index)), index)
+        return positions if index.is_unique else positions[~index.duplicated()]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The first position of each key among all the shards' rows, or -1."""
+        return self._first_positions.reindex(key_index(keys), fill_value=-1).to_numpy()
 
     def split(self, positions: np.ndarray, places: np.ndarray) -> Iterator[_Part]:
-        """Share out positions in `table` among the shards."""
+        """Divide positions from `find` among the shards that hold them."""
         if (positions[1:] < positions[:-1]).any():
             # Sorting both as one integer is several times faster than `argsort`.
             bits = int(places.max()).bit_length()
@@ -64,7 +70,7 @@ class Index:
         for held, group in self._groups.items():
             columns = np.isin(layers, held)
             if columns.any():
-                present |= (group.table.find(keys) >= 0)[:, None] & columns
+                present |= (group.find(keys) >= 0)[:, None] & columns
         return present
 
     def read_pooled(self, keys: np.ndarray, layer: int) -> np.ndarray:
@@ -120,7 +126,7 @@ class Index:
         parts: list[_Part] = []
         for held, group in self._groups.items():
             if layer in held and len(pending):
-                positions = group.table.find(keys if len(pending) == len(keys) else keys[pending])
+                positions = group.find(keys if len(pending) == len(keys) else keys[pending])
                 found = positions >= 0
                 parts += group.split(positions[found], pending[found])
                 pending = pending[~found]
@@ -177,7 +183,7 @@ class Index:
         set_aside(path, str(damage))
 
     def _regroup(self) -> None:
-        """Keep the sorted table of each group whose shards have not changed."""
+        """Group the shards by their layers. A group that has not changed keeps its key index."""
         self._shards = dict(sorted(self._shards.items(), key=lambda item: item[0][1]))
         members = defaultdict(list)
         for shard in self._shards.values():

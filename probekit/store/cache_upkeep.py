@@ -15,8 +15,7 @@ from probekit.progress import progress
 from probekit.store import cache_folders
 from probekit.store.cache_compaction import compact_folder
 from probekit.store.cache_folders import SET_ASIDE, SHARD, TEMPORARY, file_names, own_files
-from probekit.store.key_table import KeyTable
-from probekit.store.shard import DamagedShard, VanishedShard, open_shard
+from probekit.store.shard import DamagedShard, VanishedShard, key_index, open_shard
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +149,7 @@ def _summarise(folder: Path) -> Summary:
     rows = 0
     if shards:
         keys = np.concatenate([shard.keys for shard in shards])
-        rows = int((KeyTable(keys).find(keys) == np.arange(len(keys))).sum())
+        rows = len(key_index(keys).unique())
     return Summary(
         name=folder.name,
         path=str(folder),

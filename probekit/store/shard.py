@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 
 from probekit import __version__
@@ -109,12 +110,20 @@ class Shard:
 
 
 def key_array(keys: Sequence[bytes]) -> np.ndarray:
-    """(rows, 2) uint64, which NumPy sorts and compares far faster than byte strings."""
+    """The keys as (rows, 2) uint64, which is far faster to search than byte strings."""
     # `join` sets up 80 bytes of its own per item, which is slow for a million at once.
     joined = b"".join([b"".join(keys[start : start + 4096]) for start in range(0, len(keys), 4096)])
     if len(joined) != KEY_BYTES * len(keys):
         raise ProbekitError(f"A cache key has {KEY_BYTES} bytes. Make keys with row_key(ids, span).")
     return np.frombuffer(joined, "<u8").reshape(-1, 2)
+
+
+def key_index(keys: np.ndarray) -> pd.Index:
+    """(rows, 2) uint64 keys as a pandas index, which compares 126 of their 128 bits."""
+    # complex128 is the only 16-byte type that pandas hashes, and is three times as fast as a MultiIndex.
+    # All NaNs count as equal, so one exponent bit of each half is cleared to rule them out.
+    without_nans = keys & ~np.uint64(1 << 62)
+    return pd.Index(without_nans.view(np.complex128).ravel())
 
 
 def open_shard(path: Path) -> Shard:

@@ -5,12 +5,13 @@ import shutil
 import struct
 import tracemalloc
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from probekit.errors import ProbekitError
-from probekit.store import cache_index, cache_writer, key_table, shard_writing
+from probekit.store import cache_index, cache_writer, shard_writing
 from probekit.store.cache import Cache, MissingRows, default_cache_dir, row_key
 
 RECIPE = {"model": "abc123", "dtype": "float32", "pool": "mean", "engine": 1}
@@ -126,31 +127,27 @@ def test_any_name_gives_a_folder_directly_in_the_root(tmp_path, name):
     assert_serves(cache, [0], [0])
 
 
-def test_reading_every_layer_opens_and_sorts_once(tmp_path, monkeypatch):
-    write(tmp_path, range(5), range(31))
-    calls = []
-    for name in ("open_shard", "KeyTable"):
-        real = getattr(cache_index, name)
-        monkeypatch.setattr(cache_index, name, lambda arg, real=real: calls.append(real) or real(arg))
+def test_reading_every_layer_opens_and_indexes_once(tmp_path, monkeypatch):
+    write(tmp_path, range(6), range(31))
+    open_shard, key_index = Mock(wraps=cache_index.open_shard), Mock(wraps=cache_index.key_index)
+    monkeypatch.setattr(cache_index, "open_shard", open_shard)
+    monkeypatch.setattr(cache_index, "key_index", key_index)
     assert_serves(open_cache(tmp_path), range(5), range(31))
-    assert len(calls) == 2
+    assert open_shard.call_count == 1
+    assert [len(call.args[0]) for call in key_index.call_args_list].count(6) == 1
 
 
-@pytest.mark.parametrize("colliding", [False, True])
+@pytest.mark.parametrize("as_floats", [0.0, 1.0, np.inf, np.nan])
 @pytest.mark.parametrize(("n_stored", "n_asked"), [(1, 50), (300, 20), (64, 3000)])
-def test_key_lookup_agrees_with_a_dictionary(monkeypatch, colliding, n_stored, n_asked):
-    monkeypatch.setattr(key_table, "_PIECE", 17)
-    if colliding:
-        monkeypatch.setattr(key_table, "_MULTIPLIERS", (np.uint64(1 << 62), np.uint64(0)))
-    random = np.random.default_rng(0)
-    stored, asked = (random.integers(15, size=(n, 2), dtype=np.uint64) for n in (n_stored, n_asked))
+def test_key_lookup_agrees_with_a_dictionary(as_floats, n_stored, n_asked):
+    random, base = np.random.default_rng(0), np.float64(as_floats).view(np.uint64)
+    stored, asked = (base + random.integers(15, size=(n, 2), dtype=np.uint64) for n in (n_stored, n_asked))
     asked[0] = stored[-1]
     first = {}
     for position, key in enumerate(stored.tolist()):
         first.setdefault(tuple(key), position)
-    assert key_table.KeyTable(stored).find(asked).tolist() == [
-        first.get(tuple(k), -1) for k in asked.tolist()
-    ]
+    group = cache_index._Group([SimpleNamespace(keys=stored)])
+    assert group.find(asked).tolist() == [first.get(tuple(key), -1) for key in asked.tolist()]
 
 
 def test_a_slow_run_writes_within_every_fifteen_seconds(tmp_path, monkeypatch):
