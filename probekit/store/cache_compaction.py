@@ -13,7 +13,7 @@ import numpy as np
 from probekit.errors import ProbekitError
 from probekit.progress import progress
 from probekit.store.cache_index import Index, MissingRows
-from probekit.store.shard import KEY_BYTES, Shard, key_index
+from probekit.store.shard import KEY_BYTES, ShardFile, key_index
 from probekit.store.shard_writing import write_shard
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ MERGED_BYTES = 256 << 20
 class _Merge(NamedTuple):
     keys: np.ndarray
     layers: list[int]
-    replaces: list[Shard]  # the shards that are spare once this merge and the earlier ones are written
+    replaces: list[ShardFile]  # the shards that are spare once this merge and the earlier ones are written
 
 
 def compact_folder(folder: Path) -> None:
@@ -48,7 +48,7 @@ def compact_folder(folder: Path) -> None:
         return
 
 
-def _plan(shards: list[Shard]) -> list[_Merge]:
+def _plan(shards: list[ShardFile]) -> list[_Merge]:
     """New shards that hold each row of the loose shards once, with every layer that it has anywhere."""
     keys = np.concatenate([shard.keys for shard in shards])
     # From here on a row is known by the first position of its key in `keys`.
@@ -93,7 +93,7 @@ def _plan(shards: list[Shard]) -> list[_Merge]:
     return merges
 
 
-def _layer_sets(rows_of: dict[Shard, np.ndarray], n_rows: int) -> tuple[list[frozenset[int]], np.ndarray]:
+def _layer_sets(rows_of: dict[ShardFile, np.ndarray], n_rows: int) -> tuple[list[frozenset[int]], np.ndarray]:
     """Sets of layers, the empty one first, and which of them each row has in all these shards together."""
     layer_sets: list[frozenset[int]] = [frozenset()]
     set_of_row = np.zeros(n_rows, np.int64)
@@ -107,11 +107,11 @@ def _layer_sets(rows_of: dict[Shard, np.ndarray], n_rows: int) -> tuple[list[fro
     return layer_sets, set_of_row
 
 
-def _float32_bytes(shard: Shard) -> int:
+def _float32_bytes(shard: ShardFile) -> int:
     return shard.keys.nbytes + sum(4 * dataset.length * dataset.width for dataset in shard.layers.values())
 
 
-def _write(merge: _Merge, index: Index, *, like: Shard) -> None:
+def _write(merge: _Merge, index: Index, *, like: ShardFile) -> None:
     folder, layers, lengths = like.path.parent, {}, None
     for layer in merge.layers:
         if like.offsets is None:
@@ -128,7 +128,7 @@ def _write(merge: _Merge, index: Index, *, like: Shard) -> None:
     write_shard(folder, like.recipe, merge.keys, layers, lengths)
 
 
-def _delete(shards: list[Shard]) -> bool:
+def _delete(shards: list[ShardFile]) -> bool:
     """False if some were gone already."""
     all_were_there = True
     for shard in shards:

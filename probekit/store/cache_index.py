@@ -10,10 +10,10 @@ import pandas as pd
 
 from probekit.errors import ProbekitError
 from probekit.store.cache_folders import SHARD, file_names, set_aside
-from probekit.store.shard import DamagedShard, Shard, VanishedShard, key_index, open_shard
+from probekit.store.shard import DamagedShard, ShardFile, VanishedShard, key_index, open_shard
 
 # A shard, rows of it in ascending order, and the places in the request that they answer.
-_Part = tuple[Shard, np.ndarray, np.ndarray]
+_Part = tuple[ShardFile, np.ndarray, np.ndarray]
 
 
 class MissingRows(ProbekitError):
@@ -23,7 +23,7 @@ class MissingRows(ProbekitError):
 class _Group:
     """Shards that hold the same layers, searched as one."""
 
-    def __init__(self, shards: list[Shard]) -> None:
+    def __init__(self, shards: list[ShardFile]) -> None:
         self.shards = shards
 
     @cached_property
@@ -55,12 +55,12 @@ class Index:
 
     def __init__(self, folders: Callable[[], list[Path]]) -> None:
         self._folders = folders
-        self._shards: dict[tuple[Path, str], Shard] = {}
+        self._shards: dict[tuple[Path, str], ShardFile] = {}
         self._groups: dict[tuple[int, ...], _Group] = {}
         # Remembered because a read-only folder does not let us set them aside.
         self._damaged: set[Path] = set()
 
-    def shards(self) -> list[Shard]:
+    def shards(self) -> list[ShardFile]:
         self._refresh()
         return list(self._shards.values())
 
@@ -83,7 +83,7 @@ class Index:
         self._refresh()
         out: dict[int, np.ndarray] = {}
 
-        def copy(shard: Shard, rows: np.ndarray, places: np.ndarray) -> None:
+        def copy(shard: ShardFile, rows: np.ndarray, places: np.ndarray) -> None:
             starts, lengths = shard.token_ranges(rows)
             ends = np.cumsum(lengths)
             sources = np.arange(ends[-1]) + np.repeat(starts - (ends - lengths), lengths)
@@ -97,7 +97,7 @@ class Index:
         return [out[place] for place in range(len(keys))]
 
     def _serve(
-        self, keys: np.ndarray, layer: int, copy: Callable[[Shard, np.ndarray, np.ndarray], None]
+        self, keys: np.ndarray, layer: int, copy: Callable[[ShardFile, np.ndarray, np.ndarray], None]
     ) -> None:
         """Call `copy` until each key is answered, turning to other shards where one fails."""
         pending, vanished = np.arange(len(keys)), set()

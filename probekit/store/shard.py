@@ -61,7 +61,7 @@ class Dataset(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class ShardFile:
     path: Path
     recipe: str
     keys: np.ndarray  # (rows, 2) uint64
@@ -126,7 +126,7 @@ def key_index(keys: np.ndarray) -> pd.Index:
     return pd.Index(without_nans.view(np.complex128).ravel())
 
 
-def open_shard(path: Path) -> Shard:
+def open_shard(path: Path) -> ShardFile:
     """Read and check a shard's header, keys and offsets, but none of its states."""
     with _opened(path) as file:
         size = os.fstat(file.fileno()).st_size
@@ -138,7 +138,7 @@ def open_shard(path: Path) -> Shard:
         keys = _read_whole(file, Dataset(*header["keys"])).view("<u8")
         offsets = _read_whole(file, Dataset(*header["offsets"])).ravel() if "offsets" in header else None
     layers = {int(layer): Dataset(*entry) for layer, entry in header["layers"].items()}
-    return Shard(path, header["recipe"], keys, offsets, layers, size, body_start, header["checksum"])
+    return ShardFile(path, header["recipe"], keys, offsets, layers, size, body_start, header["checksum"])
 
 
 def _read_header(file: BufferedReader, path: Path, size: int) -> tuple[int, dict]:
