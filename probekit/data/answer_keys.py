@@ -1,4 +1,4 @@
-"""Which option an answer key points to. A file is read in one way throughout, and never on a guess."""
+"""Which option an answer key points to. One key style must fit the whole file, or it is refused."""
 
 import string
 from collections.abc import Callable, Sequence

@@ -70,13 +70,14 @@ class AnswerReader:
     """`classes` are normalised labels. `aliases` maps further spellings to a class, or to None for no answer."""
 
     def __init__(self, classes: Sequence[Label], aliases: Mapping[str, Label] | None = None) -> None:
-        own: dict[str, Label] = {str(label): label for label in classes}
-        own |= {f"{label}.0": label for label in classes if isinstance(label, int)}
-        own |= {name.replace("_", " "): label for name, label in own.items() if name.strip("_")} | own
+        names: dict[str, Label] = {str(label): label for label in classes}
+        names |= {f"{label}.0": label for label in classes if isinstance(label, int)}
+        spaced = {name.replace("_", " "): label for name, label in names.items() if name.strip("_")}
+        names |= {name: label for name, label in spaced.items() if name not in names}
         given = {_tidy(word).lower(): label for word, label in (aliases or {}).items()}
         booleans = {word: int(digit) for word, digit in BOOLEANS.items()} if set(classes) == {0, 1} else {}
-        self._whole: dict[str, Label] = {**booleans, **own, **given}
-        words = [*own, *given, *(word for word in _IN_SENTENCES if word in booleans)]
+        self._whole: dict[str, Label] = {**booleans, **names, **given}
+        words = [*names, *given, *(word for word in _IN_SENTENCES if word in booleans)]
         # The longest first, so that "not wrong" is found before "wrong".
         words = sorted((word for word in words if self._whole[word] is not None), key=len, reverse=True)
         self._words = words

@@ -85,7 +85,7 @@ def _sample_rows(sample: str, separator: str, quotes: bool) -> list[Row]:
 
 
 def _score(rows: list[Row], separator: str) -> tuple[float, ...]:
-    """How much the rows look like a table: higher is better, and empty is not at all."""
+    """How much the rows look like a table, as a sort key. An empty tuple means that they do not."""
     split = [row for row in rows if len(row) > 1]
     if not split:
         return ()
@@ -112,7 +112,7 @@ def _has_label_column(rows: list[Row]) -> bool:
 
 
 def _single_column(lines: list[str], options: FileOptions) -> tuple[Grid, bool]:
-    """One text per line, unless the file is a CSV file of one column; and whether it is."""
+    """The rows of a file with no separator, and whether it was read as quoted CSV rather than plain lines."""
     plain = [(number, [line.rstrip()]) for number, line in enumerate(lines, 1)]
     if options.file_format == "text" or options.quotes is False:
         return plain, False

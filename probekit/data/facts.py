@@ -105,11 +105,11 @@ def _column(table: pd.DataFrame, role: str, name: str | None) -> str | None:
 
 
 def _fact(row: int, cells: dict[str, str]) -> Fact:
-    names = {
-        role: tuple(dict.fromkeys(own + _names(row, cells.get(f"{role}_aliases", "")))) if own else ()
-        for role in ("base", "counter")
-        for own in [_names(row, cells[role])]
-    }
+    names = {}
+    for role in ("base", "counter"):
+        answers = _names(row, cells[role])
+        aliases = _names(row, cells.get(f"{role}_aliases", "")) if answers else []
+        names[role] = tuple(dict.fromkeys(answers + aliases))
     for role in _NEEDED:
         if not names.get(role, cells[role]):
             raise ProbekitError(f"Fact {row} has nothing for `{role}`. Fill it in, or remove the row.")

@@ -54,7 +54,7 @@ def _largest_group(rows: int) -> int:
 
 
 def _warn_of_templates(items: Sequence[Item], largest: int) -> None:
-    """A raised threshold can part true siblings, so point to the columns that could keep them together."""
+    """Warn that the raised threshold may separate near-duplicates, and suggest columns for --group."""
     candidates = []
     for name in items[0].columns:
         sizes = Counter(item.columns.get(name) for item in items)
@@ -103,9 +103,8 @@ def link(batches: Iterable[Pairs], rows: np.ndarray, largest: int) -> tuple[np.n
         if not len(batch.first):
             continue
         kept = Pairs(*map(np.concatenate, zip(kept, batch, strict=True)))
-        component = _components(component.max() + 1, component[batch.first], component[batch.second])[
-            component
-        ]
+        merged = _components(component.max() + 1, component[batch.first], component[batch.second])
+        component = merged[component]
         while ((np.bincount(component, rows) > largest) & (np.bincount(component) > 1)).any():
             percent = int(kept.percent.min()) + 1
             kept = kept.at_least(percent)
@@ -121,13 +120,14 @@ def _components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray
 def _merge_across_duplicates(groups: list[str], contents: list[str]) -> list[str]:
     names = sorted(set(groups))
     number = {name: index for index, name in enumerate(names)}
-    own = np.array([number[group] for group in groups])
-    of_content = dict(zip(contents, own, strict=True))
-    component = _components(len(names), own, np.array([of_content[content] for content in contents]))
+    group_of_row = np.array([number[group] for group in groups])
+    group_of_content = dict(zip(contents, group_of_row, strict=True))
+    group_of_duplicate = np.array([group_of_content[content] for content in contents])
+    component = _components(len(names), group_of_row, group_of_duplicate)
     firsts = np.unique(component, return_index=True)[1]
     if len(firsts) < len(names):
         log.warning(
             "Some texts occur in several groups. Joining those leaves %d of the %d groups.",
             *(len(firsts), len(names)),
         )
-    return [names[index] for index in firsts[component[own]]]
+    return [names[index] for index in firsts[component[group_of_row]]]

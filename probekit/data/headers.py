@@ -26,7 +26,7 @@ def known_names(row: Row) -> int:
 
 
 def is_header(row: Row, below: Sequence[Row]) -> bool:
-    """Whether `row` names the columns of the rows below it. Raises where nothing tells."""
+    """Whether `row` names the columns of the rows below it. Raises if that cannot be decided."""
     columns = [
         (cell.strip(), [other[at].strip() for other in below if at < len(other) and other != row])
         for at, cell in enumerate(row)
@@ -53,7 +53,7 @@ def is_header(row: Row, below: Sequence[Row]) -> bool:
 
 
 def heads_sentences(line: str, below: Sequence[str]) -> bool:
-    """Whether the first line of a single column is a lone word, above texts of which none is."""
+    """Whether the first line is a single word, and every line below has three or more."""
     return line.strip().isidentifier() and len(below) > 1 and all(len(text.split()) > 2 for text in below)
 
 
@@ -68,6 +68,6 @@ def _is_name(cell: str) -> bool:
 
 
 def _stands_out(cell: str, cells: list[str]) -> bool:
-    """A name above sentences, or above a few classes of which it is none."""
+    """Whether `cell` looks like a header: the cells below are much longer, or repeat a few values."""
     words = median(len(other.split()) for other in cells)
     return words >= len(cell.split()) + 3 or 3 * len(set(cells)) <= len(cells)

@@ -36,7 +36,7 @@ class Item:
 
     @property
     def whole_text(self) -> str:
-        """With a conversation's earlier messages too."""
+        """The text, or all of a conversation's messages joined by line breaks."""
         return "\n".join(message["content"] for message in self.messages) if self.messages else self.text
 
 

@@ -136,7 +136,7 @@ def _rows_across(document: Mapping[Any, Any]) -> list[dict[str, Any]] | None:
 
 
 def _all_texts(lists: list[list[Any]]) -> bool:
-    """Such as {"positive": [...], "negative": [...]}, whose lists are no columns."""
+    """Whether every list holds only sentences, as in {"positive": [...], "negative": [...]}."""
     return all(isinstance(cell, str) and " " in cell for cells in lists for cell in cells)
 
 

@@ -55,7 +55,7 @@ def read_sentence_pairs(
     group: str | None = None,
     **options: Any,
 ) -> list[Pair]:
-    """From anything that `read_table` reads, or a pattern such as `blimp/*.jsonl`; built-in pairs for None."""
+    """Read pairs from a `read_table` source or a pattern such as `blimp/*.jsonl`. None gives the built-in set."""
     wanted: _Wanted = {"good": (good, _GOOD), "bad": (bad, _BAD)}
     return _read(BUILTIN_SENTENCE_PAIRS if source is None else source, wanted, group, options)
 
@@ -85,13 +85,12 @@ def _read(source: Any, wanted: _Wanted, group: str | None, options: dict[str, An
             raise ProbekitError(
                 f"{one}: {error}" if isinstance(one, str | os.PathLike) else str(error)
             ) from None
-        if number == 1 and not (
-            isinstance(one, Path) and one in (BUILTIN_SENTENCE_PAIRS, BUILTIN_WORD_PAIRS)
-        ):
+        is_builtin = isinstance(one, Path) and one in (BUILTIN_SENTENCE_PAIRS, BUILTIN_WORD_PAIRS)
+        if number == 1 and not is_builtin:
             columns.say_guesses()
         start = f"{one.relative_to(os.path.commonpath(sources))}:" if len(sources) > 1 else ""
-        for name, own, first, second, *prefix in zip(columns.ids(), groups, *cells, strict=True):
-            pairs.append(Pair(start + name, first, second, "".join(prefix), own))
+        for name, pair_group, first, second, *prefix in zip(columns.ids(), groups, *cells, strict=True):
+            pairs.append(Pair(start + name, first, second, "".join(prefix), pair_group))
     pairs = _without(
         pairs, "an empty cell", lambda p: not (p.first and p.second and (p.prefix or "prefix" not in wanted))
     )

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class NamedColumns:
-    """Gives out each column once, and remembers what it guessed."""
+    """Finds a table's columns by name. A column that is taken is not guessed again for another setting."""
 
     def __init__(self, table: pd.DataFrame) -> None:
         self.table = table
@@ -22,7 +22,7 @@ class NamedColumns:
         self._guesses: list[str] = []
 
     def one(self, setting: str, given: str | None, usual: Sequence[str]) -> str | None:
-        """`usual` holds regular expressions, the likeliest first. "none" says that there is no such column."""
+        """The `given` column (None for "none"), or else the one that matches the earliest `usual` regex."""
         if given is not None:
             return None if given.lower() == "none" else self.several(setting, [given], ())[0]
         found = self.several(setting, None, usual)
@@ -56,7 +56,7 @@ class NamedColumns:
         return [str(row + 1) for row in range(len(self.table))]
 
     def cells(self, name: str | None) -> list[str]:
-        """Trimmed, with LF for every line break; all empty where there is no such column."""
+        """The column's cells, trimmed and with LF line breaks. For None, empty strings."""
         if name is None:
             return [""] * len(self.table)
         return self.table[name].str.strip().str.replace("\r\n?", "\n", regex=True).tolist()

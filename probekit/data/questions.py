@@ -102,13 +102,12 @@ def read_questions(
 
     ids = columns.ids()
     grouped = assign_groups([Item(ids[r - 1], texts[r - 1], group=groups[r - 1] or None) for r in keys])
-    items = []
+    items, repeats = [], 0
     for row, item in zip(keys, grouped, strict=True):
-        own, place = _distinct(listed[row], right[row], row)
-        items.append(QuizItem(item.id, item.text, own, place, topics[row - 1], str(item.group)))
-    if repeats := sum(
-        len(list(filter(None, listed[r]))) > len(q.options) for r, q in zip(keys, items, strict=True)
-    ):
+        choices, place = _distinct(listed[row], right[row], row)
+        items.append(QuizItem(item.id, item.text, choices, place, topics[row - 1], str(item.group)))
+        repeats += sum(map(bool, listed[row])) > len(choices)
+    if repeats:
         log.warning("%d question(s) list an option twice, and keep it once.", repeats)
     return items
 
@@ -169,10 +168,10 @@ def _right_options(
         return key_positions(keys, _listed(columns, labels), style="text")
     if style is None and all(key.startswith("[") for key in keys.values()):
         flags = {row: _json_list(key, row) or [] for row, key in keys.items()}
-        for row, own in flags.items():
-            if sorted(own) != ["0"] * (len(listed[row]) - 1) + ["1"]:
+        for row, marks in flags.items():
+            if sorted(marks) != ["0"] * (len(listed[row]) - 1) + ["1"]:
                 raise ProbekitError(f"Row {row}: the answer {keys[row][:60]} must mark one option with a 1.")
-        return {row: own.index("1") for row, own in flags.items()}
+        return {row: marks.index("1") for row, marks in flags.items()}
     return key_positions(keys, listed, style=style)
 
 

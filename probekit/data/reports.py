@@ -71,7 +71,8 @@ def read_reports(
         span=NO_COLUMN,
     )
     columns = [[_input(cell) for cell in table[name]] for name in texts or [roles.text]]
-    labels, joined = normalise_labels(table[truth]), ["\n".join(own) for own in zip(*columns, strict=True)]
+    labels = normalise_labels(table[truth])
+    joined = ["\n".join(cells) for cells in zip(*columns, strict=True)]
     rows = _usable_rows(labels, joined)
     classes = _classes([labels[row] for row in rows], truth)
     ids = [str(row + 1) for row in range(len(table))] if roles.id is None else table[roles.id].tolist()

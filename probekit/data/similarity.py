@@ -82,7 +82,7 @@ def all_pairs(words: sparse.csr_array, percent: int) -> Iterator[Pairs]:
 
 
 def likely_pairs(words: sparse.csr_array, percent: int) -> Iterator[Pairs]:
-    """Nearly all that links the similar texts, in O(n log n), with exact similarities. Pairs may repeat.
+    """Approximate `all_pairs` in O(n log n). Similarities are exact, but pairs may be missed or repeated.
 
     Each round puts the vocabulary in a random order, sorts the texts by their earliest words in that order,
     and compares neighbours. As in MinHash, the more two texts share, the more often they meet. Rare words

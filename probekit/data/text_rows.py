@@ -25,8 +25,10 @@ class Row:
 
 
 def read_rows(source: Any, columns: Sequence[str], **file_options: Any) -> list[Row]:
-    """A column `group` is optional; without it, near-duplicates are grouped."""
-    table = read_table(source, **({"header": True} if len(columns) > 1 else {}) | file_options)
+    """Read the named text columns. A column `group` is optional; without it, near-duplicates are grouped."""
+    if len(columns) > 1:
+        file_options.setdefault("header", True)
+    table = read_table(source, **file_options)
     if len(columns) == 1 == table.shape[1]:
         # A lone column needs no name, and nothing but its name tells a header from an item.
         if plain_name(table.iloc[0, 0]) == columns[0]:
@@ -38,14 +40,16 @@ def read_rows(source: Any, columns: Sequence[str], **file_options: Any) -> list[
     texts = list(zip(*map(named.cells, found), strict=True))
     groups = named.cells(named.one("group", None, ["group"]))
     items, kept = [], []
-    for number, (own, name) in enumerate(zip(texts, groups, strict=True), start=1):
-        if all(own):
-            items.append(Item(str(number), "\n".join(own), group=name or None))
-            kept.append(own)
-        elif any(own):
-            raise ProbekitError(f"Row {number} has no {columns[own.index('')]!r}. Fill it in, or remove it.")
+    for number, (cells, name) in enumerate(zip(texts, groups, strict=True), start=1):
+        if all(cells):
+            items.append(Item(str(number), "\n".join(cells), group=name or None))
+            kept.append(cells)
+        elif any(cells):
+            empty = columns[cells.index("")]
+            raise ProbekitError(f"Row {number} has no {empty!r}. Fill it in, or remove it.")
     if len(items) < len(texts):
         log.warning("Skipped %d empty row(s).", len(texts) - len(items))
     if not items:
         raise ProbekitError(f"No row has a {columns[0]!r}. Add some.")
-    return [Row(item.id, str(item.group), own) for item, own in zip(assign_groups(items), kept, strict=True)]
+    grouped = assign_groups(items)
+    return [Row(item.id, str(item.group), cells) for item, cells in zip(grouped, kept, strict=True)]

@@ -5,7 +5,7 @@ from scipy.stats import rankdata
 
 
 def aurocs(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """One for each row of (..., items) scores."""
+    """The AUROC of each row of (..., items) scores."""
     members = truth.astype(bool)
     count = members.sum()
     rank_sums = rankdata(scores, axis=-1)[..., members].sum(axis=-1)

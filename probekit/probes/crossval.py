@@ -57,7 +57,10 @@ def make_plan(
     folds: int,
     seed: int,
 ) -> Plan:
-    """A test row whose group also trains is scored by the fold's probe that left that group out."""
+    """Assign rows to outer and inner folds, and make the control targets.
+
+    A test row whose group also trains is scored by the fold's probe that left that group out.
+    """
     groups = np.unique(groups, return_inverse=True)[1]
     train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
     _check_sizes(target, groups, train, test, folds)
@@ -93,7 +96,10 @@ def make_plan(
 
 
 def read_states(states: np.ndarray, plan: Plan, method: Method, *, controls: bool) -> Reading:
-    """The final fit applies to raw states. The difference of means is taken on raw states, as it is used."""
+    """Cross-validate a probe on one layer's states. The final fit applies to raw states.
+
+    States are standardised for fitting, except for "means", whose direction is used on raw states.
+    """
     if method == "means":
         raw = (states.astype(np.float64) for _ in plan.training_rows)
         return _read(raw, plan, method, np.array([np.nan]), controls)
@@ -105,7 +111,7 @@ def read_states(states: np.ndarray, plan: Plan, method: Method, *, controls: boo
 
 
 def read_texts(texts: Sequence[str], item: np.ndarray, plan: Plan, method: Method) -> Reading:
-    """`item` gives each row's index in `texts`."""
+    """Cross-validate a baseline on the texts' TF-IDF features. `item` gives each row's index in `texts`."""
     features = (
         text_features([texts[index] for index in np.unique(item[rows])])(texts)[item]
         for rows in plan.training_rows
@@ -121,18 +127,20 @@ def _read(
     chosen, inner = [], []
     for index, (X, rows) in enumerate(zip(features, plan.training_rows, strict=True)):
         train, scored = X[rows], np.flatnonzero(plan.scored_by == index)
-        own, folds = [target[rows] for target in targets.values()], plan.inner_folds[index]
-        metrics = _inner_metrics(train, own[0], folds, method, strengths)
+        train_targets = [target[rows] for target in targets.values()]
+        folds = plan.inner_folds[index]
+        metrics = _inner_metrics(train, train_targets[0], folds, method, strengths)
         chosen.append(strengths[metrics.argmax()])
         inner.append(metrics.max())
         if plan.target.classes:
             # A control task gets the real task's C: it asks what a probe of that capacity can learn.
-            fits = _fit_each(train, own, method, chosen[-1])
+            fits = _fit_each(train, train_targets, method, chosen[-1])
         else:
             # R² has no floor: under the real task's C a control would overfit, and flatter the selectivity.
-            best = [_inner_metrics(train, each, folds, method, strengths).argmax() for each in own[1:]]
-            pairs = zip(own, [chosen[-1], *strengths[best]], strict=True)
-            fits = [_fit_each(train, [each], method, C)[0] for each, C in pairs]
+            fits = _fit_each(train, train_targets[:1], method, chosen[-1])
+            for control in train_targets[1:]:
+                best = _inner_metrics(train, control, folds, method, strengths).argmax()
+                fits += _fit_each(train, [control], method, strengths[best])
         for name, fit in zip(targets, fits, strict=True):
             scores[name][scored] = fit.decision(X[scored])
     return Reading(scores.pop(""), scores, np.array(chosen), np.array(inner), fits[0])

@@ -122,7 +122,10 @@ def _bulk_centre(scores: np.ndarray) -> np.ndarray:
 
 
 def _sets_that_share_rows(used: np.ndarray) -> Iterator[np.ndarray]:
-    """A set that uses few of the rows gains nothing from their basis, and is cheap to solve in its own."""
+    """Yield the indices of the label sets to solve together, in one basis.
+
+    Sets that use under a quarter of the rows are cheaper to solve in a basis of just those rows.
+    """
     few = used.sum(axis=1) < used.any(axis=0).sum() / 4
     if not few.all():
         yield np.flatnonzero(~few)

@@ -97,7 +97,7 @@ class Rows:
             return self._join([part.layer(layer) for part in self._parts])
 
     def embeddings(self) -> np.ndarray | None:
-        """The input alone: each token's own layer-0 state for labels per token, else the span's mean."""
+        """Layer-0 states as an input-only baseline: one per token for token labels, else the span's mean."""
         if self._by_token:
             return self.layer(0)
         if self.texts is None:

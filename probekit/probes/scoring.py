@@ -70,13 +70,13 @@ class Scorer:
         return Estimate(value, np.bincount(self._groups, by_row))
 
     def interval(self, estimate: Estimate) -> tuple[float, float]:
-        """For a difference between two estimates."""
+        """The 95% interval of a difference between two estimates."""
         variance = self._factor * max(estimate.by_group @ estimate.by_group, self._floor)
         half = float(self._quantile * np.sqrt(variance))
         return estimate.value - half, estimate.value + half
 
     def level_interval(self, estimate: Estimate) -> tuple[float, float]:
-        """For the metric itself. Near 1 the error is skewed, so the lower end is set on log(1 - value)."""
+        """The metric's 95% interval. Near 1 the error is skewed, so the lower end is set on log(1 - value)."""
         low, high = self.interval(estimate)
         gap, half = 1 - estimate.value, high - estimate.value
         if gap > 0:

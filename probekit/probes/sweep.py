@@ -85,7 +85,7 @@ def _rows(
 
 
 def _lead(name: str, estimate: Estimate, rivals: Sequence[Estimate], scorer: Scorer) -> dict[str, float]:
-    """A lead over the best rival is a lead over each, so its lower end is the lowest of theirs."""
+    """The lead over the best rival, with an interval whose lower end is the lowest against any rival."""
     leads = [estimate - rival for rival in rivals]
     least = min(leads, key=lambda lead: lead.value)
     low = min(scorer.interval(lead)[0] for lead in leads)
@@ -93,7 +93,7 @@ def _lead(name: str, estimate: Estimate, rivals: Sequence[Estimate], scorer: Sco
 
 
 def _choose_layers(plan: Plan, layers: Mapping[int, Reading]) -> Reading:
-    """Each row scored by the layer that was chosen without it."""
+    """Combine the layers' scores, taking each fold's from the layer that did best on its training rows."""
     chosen = best_layers(layers)
     last = layers[int(chosen[-1])]
     scores = last.scores.copy()
@@ -107,7 +107,7 @@ def _choose_layers(plan: Plan, layers: Mapping[int, Reading]) -> Reading:
 
 
 def cautions(plan: Plan, table: pd.DataFrame) -> list[str]:
-    """What a reader of the table must know."""
+    """Warnings about test rows that share a group with training rows, and about scores below chance."""
     notes = []
     if shared := int(np.isin(plan.groups[plan.is_test], plan.groups[~plan.is_test]).sum()):
         notes.append(

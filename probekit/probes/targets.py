@@ -41,7 +41,7 @@ class Target:
         return replace(self, values=self.values[rows])
 
     def dealt_by(self, kinds: np.ndarray, rng: np.random.Generator) -> "Target":
-        """The same values dealt out at random, so that rows of one kind all get the same one."""
+        """A control target: these values reassigned at random, with one value for all rows of a kind."""
         codes = np.unique(kinds, return_inverse=True)[1]
         codes = rng.permutation(codes.max() + 1)[codes]
         sizes = np.bincount(codes)

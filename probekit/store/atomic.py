@@ -31,7 +31,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_if_changed(path: Path, text: str) -> None:
-    """Then a finished study can also be judged where its folder is read-only."""
+    """Write only if the text differs, so that a finished study can be judged in a read-only folder."""
     if not path.is_file() or path.read_bytes() != text.encode():
         write_text(path, text)
 

@@ -129,7 +129,7 @@ def _write(merge: _Merge, index: Index, *, like: ShardFile) -> None:
 
 
 def _delete(shards: list[ShardFile]) -> bool:
-    """False if some were gone already."""
+    """Delete the shards' files. Return False if some were gone already."""
     all_were_there = True
     for shard in shards:
         try:

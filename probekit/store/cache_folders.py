@@ -64,7 +64,7 @@ def recipe_folders(root: Path, *, digest: str = "") -> list[Path]:
 
 
 def new_shard_name() -> str:
-    """Unique among all writers, and sorted by time."""
+    """A file name that is unique among all writers and sorts by time."""
     return f"shard-{time.time_ns():016x}{secrets.token_hex(8)}.h5"
 
 
@@ -72,7 +72,7 @@ def file_names(folder: Path, kind: re.Pattern[str]) -> list[str]:
     return [entry.name for entry in _entries(folder) if kind.fullmatch(entry.name) and entry.is_file()]
 
 
-def own_files(folder: Path, kind: re.Pattern[str]) -> list[Path]:
+def deletable_files(folder: Path, kind: re.Pattern[str]) -> list[Path]:
     """The files that may be deleted. We write no symbolic links, so those are not among them."""
     return [folder / name for name in file_names(folder, kind) if not (folder / name).is_symlink()]
 
@@ -92,7 +92,7 @@ def set_aside(path: Path, reason: str) -> None:
 def remove_stale_temporaries(folder: Path) -> int:
     """Delete what killed writers left behind, and count it."""
     removed = 0
-    for path in own_files(folder, TEMPORARY):
+    for path in deletable_files(folder, TEMPORARY):
         # It may be another user's, or another process may be tidying too.
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > STALE_SECONDS:

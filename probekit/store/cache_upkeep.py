@@ -14,7 +14,7 @@ from probekit.errors import ProbekitError, suggest
 from probekit.progress import progress
 from probekit.store import cache_folders
 from probekit.store.cache_compaction import compact_folder
-from probekit.store.cache_folders import SET_ASIDE, SHARD, TEMPORARY, file_names, own_files
+from probekit.store.cache_folders import SET_ASIDE, SHARD, TEMPORARY, deletable_files, file_names
 from probekit.store.shard import DamagedShard, VanishedShard, key_index, open_shard
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,9 @@ def remove_caches(root: Path, names: Sequence[str], *, damaged_only: bool = Fals
     results = []
     for folder in _without_links(_select(root, names)):
         paths = [
-            path for kind in ([SET_ASIDE] if damaged_only else _KINDS) for path in own_files(folder, kind)
+            path
+            for kind in ([SET_ASIDE] if damaged_only else _KINDS)
+            for path in deletable_files(folder, kind)
         ]
         size = sum(map(_file_size, paths))
         for path in paths:

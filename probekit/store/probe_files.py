@@ -83,7 +83,7 @@ def is_probe(path: str | Path) -> bool:
 
 
 def text_digest(text: str) -> str:
-    """How a probe records a text that it was fitted on, without holding the text."""
+    """A hash of a training text, which a saved probe keeps in place of the text."""
     return digest(text)[:12]
 
 

@@ -187,7 +187,7 @@ def _consecutive(indices: np.ndarray) -> bool:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BufferedReader]:
-    """An error from the system says nothing about the file's bytes, so it never counts as damage."""
+    """Open a shard. An OSError becomes `VanishedShard` or `ProbekitError`, never `DamagedShard`."""
     try:
         with path.open("rb") as file:
             yield file

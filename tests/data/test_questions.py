@@ -22,7 +22,7 @@ def answers(items):
         COLUMNS | {"answer": ["Owl", "ice"]},
         {"choices": OPTIONS, "answer": [0, 2]},
         {"options": OPTIONS, "label": [1, 3]},
-        {f"Option {k}": own for k, own in COLUMNS.items()} | {"Correct answer": ["(A)", "C."]},
+        {f"Option {k}": cells for k, cells in COLUMNS.items()} | {"Correct answer": ["(A)", "C."]},
         {
             "mc1_targets": [
                 {"choices": OPTIONS[0], "labels": [1, 0, 0]},
@@ -45,7 +45,9 @@ def answers(items):
     ],
 )
 def test_every_layout_gives_the_same_questions(columns):
-    rows = [{"question": ASKED[row]} | {name: own[row] for name, own in columns.items()} for row in (0, 1)]
+    rows = [
+        {"question": ASKED[row]} | {name: cells[row] for name, cells in columns.items()} for row in (0, 1)
+    ]
     assert answers(read_questions(rows)) == [
         (ASKED[0], "owl", sorted(OPTIONS[0])),
         (ASKED[1], "ice", sorted(OPTIONS[1])),

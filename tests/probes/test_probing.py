@@ -166,11 +166,11 @@ def test_intervals_cover_chance_with_siblings_and_no_signal(rng):
 def test_tokens_take_their_items_label_or_their_own(rng):
     sizes = rng.integers(1, 6, 60)
     texts, cuts = nonsense(rng, 60), sizes.cumsum()[:-1]
-    of_item, own = np.repeat(Y[:60], sizes), rng.integers(0, 2, sizes.sum())
-    layers = {0: planted(rng, own, 0), 1: planted(rng, of_item), 2: planted(rng, own)}
+    of_item, of_token = np.repeat(Y[:60], sizes), rng.integers(0, 2, sizes.sum())
+    layers = {0: planted(rng, of_token, 0), 1: planted(rng, of_item), 2: planted(rng, of_token)}
     states = as_states({layer: np.split(X, cuts) for layer, X in layers.items()}, texts, pool="tokens")
     assert probe(states, Y[:60]).best_layer == 1
-    assert probe(states, np.split(own, cuts)).best_layer == 2
+    assert probe(states, np.split(of_token, cuts)).best_layer == 2
     with pytest.raises(ProbekitError, match=r"Item 0 has \d tokens, but 9"):
         probe(states, [[0] * 9] * 60)
 
