@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 
 from probekit import __version__
@@ -60,7 +61,7 @@ class Dataset(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class ShardFile:
     path: Path
     recipe: str
     keys: np.ndarray  # (rows, 2) uint64
@@ -109,7 +110,7 @@ class Shard:
 
 
 def key_array(keys: Sequence[bytes]) -> np.ndarray:
-    """(rows, 2) uint64, which NumPy sorts and compares far faster than byte strings."""
+    """The keys as (rows, 2) uint64, which is far faster to search than byte strings."""
     # `join` sets up 80 bytes of its own per item, which is slow for a million at once.
     joined = b"".join([b"".join(keys[start : start + 4096]) for start in range(0, len(keys), 4096)])
     if len(joined) != KEY_BYTES * len(keys):
@@ -117,7 +118,15 @@ def key_array(keys: Sequence[bytes]) -> np.ndarray:
     return np.frombuffer(joined, "<u8").reshape(-1, 2)
 
 
-def open_shard(path: Path) -> Shard:
+def key_index(keys: np.ndarray) -> pd.Index:
+    """(rows, 2) uint64 keys as a pandas index, which compares 126 of their 128 bits."""
+    # complex128 is the only 16-byte type that pandas hashes, and is three times as fast as a MultiIndex.
+    # All NaNs count as equal, so one exponent bit of each half is cleared to rule them out.
+    without_nans = keys & ~np.uint64(1 << 62)
+    return pd.Index(without_nans.view(np.complex128).ravel())
+
+
+def open_shard(path: Path) -> ShardFile:
     """Read and check a shard's header, keys and offsets, but none of its states."""
     with _opened(path) as file:
         size = os.fstat(file.fileno()).st_size
@@ -129,7 +138,7 @@ def open_shard(path: Path) -> Shard:
         keys = _read_whole(file, Dataset(*header["keys"])).view("<u8")
         offsets = _read_whole(file, Dataset(*header["offsets"])).ravel() if "offsets" in header else None
     layers = {int(layer): Dataset(*entry) for layer, entry in header["layers"].items()}
-    return Shard(path, header["recipe"], keys, offsets, layers, size, body_start, header["checksum"])
+    return ShardFile(path, header["recipe"], keys, offsets, layers, size, body_start, header["checksum"])
 
 
 def _read_header(file: BufferedReader, path: Path, size: int) -> tuple[int, dict]:
@@ -178,7 +187,7 @@ def _consecutive(indices: np.ndarray) -> bool:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BufferedReader]:
-    """An error from the system says nothing about the file's bytes, so it never counts as damage."""
+    """Open a shard. An OSError becomes `VanishedShard` or `ProbekitError`, never `DamagedShard`."""
     try:
         with path.open("rb") as file:
             yield file
