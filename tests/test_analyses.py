@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import probekit
 from probekit.store.study import PROVENANCE, StudyFolder
 from probekit.study.pipeline import Pipeline
 from probekit.study.registry import KINDS
@@ -27,7 +28,7 @@ def test_every_kind_is_shipped_and_drawn():
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_the_papers_settings_are_valid_and_marked(name):
-    small, large = (Pipeline(ROOT / "analyses" / name / own) for own in ("", "paper"))
+    small, large = (Pipeline(ROOT / "analyses" / name / part) for part in ("", "paper"))
     assert large.study.settings.kind == small.study.settings.kind
     assert "SmolLM" not in large.folder.settings_path.read_text()
     assert large.folder.settings_path.read_text().startswith("# Not run here")
@@ -46,9 +47,9 @@ def test_the_figures_show_what_the_tables_give(name, tmp_path):
     assert StudyFolder(folder).read_json(PROVENANCE)
     found = invoke_json("verdict", folder)
     values = {
-        (cell["cell"], cell["verdict"], reporter): own["value"]
+        (cell["cell"], cell["verdict"], reporter): score["value"]
         for cell in found["cells"]
-        for reporter, own in cell["reporters"].items()
+        for reporter, score in cell["reporters"].items()
     }
     drawn = {
         (row.cell, row.verdict, row.reporter): row.value
@@ -56,6 +57,16 @@ def test_the_figures_show_what_the_tables_give(name, tmp_path):
         for row in pd.read_csv(path).itertuples()
     }
     assert drawn == pytest.approx(values) and (values or found["effects"])
+
+
+@pytest.mark.parametrize("size", ["135M", "360M", "1.7B"])
+def test_the_docs_give_each_sizes_mirror_test_as_its_tables_do(size, tmp_path):
+    table = probekit.load_study(shutil.copytree(ROOT / "analyses/mirror" / size, tmp_path / size)).table
+    lines = (ROOT / "docs/results.md").read_text("utf-8").splitlines()
+    assert list(table.mirror) == ["follows-the-state"] * 2
+    for row in table.itertuples():
+        interval = f"{row.mirror_value:.2f} [{row.mirror_low:.2f}, {row.mirror_high:.2f}]"
+        assert any(line.startswith(f"| {size} |") and interval in line for line in lines)
 
 
 def test_the_methods_of_a_crossed_study_name_every_model_and_the_twins(tmp_path):

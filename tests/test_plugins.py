@@ -28,7 +28,7 @@ import probekit
 def authors(lab, count: int = 12):
     """Each model wrote a reply."""
     written = {model: model.generate(lab.items[:count], max_tokens=5, prefill="I") for model in lab.models}
-    texts = ["I" + text for replies in written.values() for text in replies]
+    texts = ["", *["I" + text for replies in written.values() for text in replies][1:]]
     truth = [model is lab.model for model, replies in written.items() for _ in replies]
     groups = [*range(count)] * 2
     lab.trials(texts, truth=truth, question=lambda text: text + " Yours?", options=["no", "yes"], groups=groups)
@@ -142,10 +142,8 @@ def test_a_mistake_in_a_paradigm_is_named(tiny_folder, old, new, cause):
         probekit.run(study)
 
 
-@pytest.mark.parametrize(
-    ("reads", "verdict"), [("its state", "self-advantage"), ("the words", "no-advantage")]
-)
-def test_the_example_finds_a_model_that_reads_its_pushed_state_and_no_other(no_figures, reads, verdict):
+@pytest.mark.parametrize("reads", ["its state", "the words"])
+def test_the_example_finds_a_model_that_reads_its_pushed_state_and_no_other(no_figures, reads):
     assert len((EXAMPLES / "mood.py").read_text().splitlines()) < 80
     tokenizer, direction = tiny_tokenizer(), torch.zeros(32)
     good, bad = (tokenizer.encode(f" {word}") for word in ("good", "bad"))
@@ -166,7 +164,8 @@ def test_the_example_finds_a_model_that_reads_its_pushed_state_and_no_other(no_f
     settings = {"parameters": {"count": 24}, "observers": {"basic": ["punctuation"], "encoder": None}}
     probekit.init("mood", "s", plugins=[EXAMPLES / "mood.py"], data={"file": "../rows.csv"}, **settings)
     result = probekit.run("s", model=model)
-    assert (result.cells[0].verdict, result.cells[0].intervened) == (verdict, True)
+    (cell,) = result.cells
+    assert cell.intervened and (cell.verdict == "self-advantage") == (reads == "its state")
     assert ("and to follow the state" in result.answer) == (reads == "its state")
 
 

@@ -64,6 +64,7 @@ def audit_pipeline(
         raise ProbekitError("Give either --encoder or --no-encoder, not both.")
     name, is_file = model.name if isinstance(model, Model) else str(model), isinstance(data, str | Path)
     folder = Path(out or default_out(name, str(data) if is_file else None if data is None else "data"))
+    axes = [axis.strip() for axis in axes.split(",")] if isinstance(axes, str) else axes
     so_far, encoders = _choices_so_far(folder), list(map(_anchored, _listed(encoder or ())))
     chosen = {"encoder": encoders[0] if len(encoders) == 1 else encoders or None}
 

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from probekit.errors import ProbekitError
 from probekit.phrases import counted
 from probekit.progress import progress
 from probekit.reporters.folds import feature_observer, fold_episodes
-from probekit.reporters.registry import Observers
+from probekit.reporters.registry import Observers, embed_texts
 from probekit.reporters.trials import SELF_REPORT, Trials, in_row_order
 from probekit.seeds import named_rng
 from probekit.store.atomic import write_text
@@ -158,7 +159,7 @@ def _trials(reports: Reports, embeddings: "Model | None", seed: int) -> pd.DataF
     word_level = Observers.word_level(*reports.texts, seed=seed)
     observers = {name: word_level.on_folds(name) for name in word_level.recipes}
     if embeddings is not None:
-        features = np.hstack([_embed(embeddings, column) for column in reports.texts])
+        features = np.hstack([embed_texts(partial(_layer0, embeddings), column) for column in reports.texts])
         observers["layer0"] = feature_observer(features, seed=seed)
     scores: dict[str, list[np.ndarray]] = {name: [] for name in observers}
     with progress("Fitting observers", len(folds)) as advance:
@@ -183,11 +184,7 @@ def _trials(reports: Reports, embeddings: "Model | None", seed: int) -> pd.DataF
     )
 
 
-def _embed(model: "Model", texts: Sequence[str]) -> np.ndarray:
-    """The mean layer-0 state of each text, and zeros for an empty one."""
+def _layer0(model: "Model", texts: list[str]) -> np.ndarray:
     from probekit.api.extraction import extract
 
-    distinct = sorted({text for text in texts if text.strip()})
-    states = extract(model, distinct, template="plain", layers=[0]).layer(0) if distinct else []
-    state_of = dict(zip(distinct, states, strict=True))
-    return np.array([state_of.get(text, np.zeros(model.width, np.float32)) for text in texts])
+    return extract(model, texts, template="plain", layers=[0]).layer(0)

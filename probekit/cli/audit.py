@@ -75,8 +75,7 @@ def audit(out: Path | None, dry_run: bool, details: bool, as_json: bool, **flags
     """
     from probekit.api.auditing import audit_pipeline, run_new
 
-    axes = flags.pop("axes")
-    pipeline = audit_pipeline(out=out, axes=axes and [name.strip() for name in axes.split(",")], **flags)
+    pipeline = audit_pipeline(out=out, **flags)
     if dry_run:
         print_preview(pipeline, as_json)
     else:

@@ -49,10 +49,21 @@ def read_items(
     span: str | None = None,
     **file_options: Any,
 ) -> list[Item]:
-    """The items in anything that `read_table` reads, or the built-in sentences for None.
+    """Read texts or conversations with their labels.
 
-    `text`, `label`, `group` and `span` name columns. None asks for a guess, and "none" says that there is
-    no such column. Groups are as the source gives them: `assign_groups` fills in the rest.
+    Args:
+        source: anything that `read_table` reads. Unset: the built-in sentences.
+        text: the column of texts. Unset, it is guessed, as are the next three.
+        label: the column of labels, or "none".
+        group: the column that ties together rows which no split may part, or "none".
+        span: the column that marks a part of each text to read, or "none".
+        file_options: as for `read_table`.
+
+    Returns:
+        A list with an Item per row: `id`, `text`, `label`, `group`, `span`, `messages` and `columns`.
+
+    Example:
+        probekit.read_items("reviews.csv", text="review", label="stars")
     """
     table = read_table(BUILTIN_SENTENCES if source is None else source, **file_options)
     roles = find_roles(table, text=text, label=label, group=group, span=span)

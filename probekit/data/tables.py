@@ -23,10 +23,19 @@ _LONGEST_PATH = 4096
 
 
 def read_table(source: Any, **file_options: Any) -> pd.DataFrame:
-    """Every cell as text: "" where one is missing, JSON for a list, and dotted columns for nested fields.
+    """Read a table, with every cell as text.
 
-    `source` is a path, `hf://name[:split]`, a DataFrame, a `datasets` object, a mapping of columns, or a
-    list of texts, records or conversations. `file_options` are the fields of `FileOptions`.
+    Args:
+        source: a path, `hf://name[:split]`, a DataFrame, a `datasets` object, a mapping of columns, or a
+            list of texts, records or conversations.
+        file_options: for a file that is misread: `file_format`, `separator`, `encoding`, `header`,
+            `skip_rows`, `quotes`, `decimal` or `sheet`.
+
+    Returns:
+        A DataFrame of strings: "" for a missing cell, JSON for a list, and dotted columns for nested fields.
+
+    Example:
+        probekit.read_table("reviews.xlsx", sheet="Round 2")
     """
     options = FileOptions.from_keywords(file_options)
     if not isinstance(source, str | os.PathLike):

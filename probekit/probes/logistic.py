@@ -47,9 +47,18 @@ def fit_logistic(
 ) -> LinearFit:
     """Minimise scikit-learn's objective, |w|² / 2 + C * (summed log-loss), for each column of `Y`.
 
-    `X` is (items, width), dense or sparse. `Y` is (items,) or (items, sets), of 0 and 1. The intercept is
-    not penalised. `C` is one value, or one per set. `mask` (items, sets) gives each set its own training
-    rows. `balanced` weights the two classes equally within those rows.
+    Args:
+        X: (items, width), dense or sparse.
+        Y: (items,) or (items, sets), of 0 and 1.
+        C: one value, or one per set. The intercept is not penalised.
+        balanced: weight the two classes equally within each set's training rows.
+        mask: (items, sets), which gives each set its own training rows.
+
+    Returns:
+        LinearFit, with `coef` (sets, width), `intercept` (sets,) and `decision(X)` (items, sets).
+
+    Example:
+        probekit.fit_logistic(states.layer(15), labels, C=0.1).decision(new_states.layer(15))
     """
     X = as_matrix(X)
     labels, used = _labels_and_mask(Y, mask, items=X.shape[0])

@@ -52,6 +52,14 @@ def input_text(item: Item) -> str:
     return item.whole_text if item.span is None else f"{item.whole_text}\n{item.text[slice(*item.span)]}"
 
 
+def embed_texts(embed: Callable[[list[str]], np.ndarray], texts: Sequence[str]) -> np.ndarray:
+    """(texts, width) from `embed`, which gets each text once. An empty text has no tokens, and gets zeros."""
+    distinct = sorted({text for text in texts if text.strip()})
+    found = embed(distinct) if distinct else np.zeros((0, 1), np.float32)
+    row_of = {text: row for row, text in enumerate(distinct)}
+    return np.pad(found, ((0, 1), (0, 0)))[[row_of.get(text, -1) for text in texts]]
+
+
 class Observers:
     """A study's observers on its inputs. Features are made when they are first asked for."""
 

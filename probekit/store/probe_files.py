@@ -7,7 +7,7 @@ state space. Its header holds the format's version, and a JSON description of wh
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import safetensors
@@ -25,7 +25,16 @@ _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 _MAX_BYTES = 256 * 2**20
 
 
-@dataclass(frozen=True, eq=False)
+@runtime_checkable
+class Extracted(Protocol):
+    """What a probe needs of the `States` that `extract` returns."""
+
+    @property
+    def pool(self) -> str: ...
+    def layer(self, layer: int) -> Any: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Probe:
     """A linear read-out of one layer's raw states.
 
@@ -39,8 +48,19 @@ class Probe:
     classes: tuple[str, ...] = ()
     about: dict[str, Any] = field(default_factory=dict)
 
-    def score(self, states: ArrayLike) -> np.ndarray:
-        """Shape (items,), or (items, classes) for more than two classes."""
+    def __repr__(self) -> str:
+        target = f"{len(self.classes)} classes" if self.classes else "continuous"
+        return f"Probe(layer={self.layer}, width={self.coef.shape[1]}, {target})"
+
+    def score(self, states: ArrayLike | Extracted) -> np.ndarray:
+        """Shape (items,), or (items, classes) for more than two classes, from `States` or (items, width)."""
+        if isinstance(states, Extracted):
+            if (fitted := self.about.get("pool") or states.pool) != states.pool:
+                raise ProbekitError(
+                    f"This probe was fitted with the pooling {fitted!r}, and these states have "
+                    f"{states.pool!r}. To apply it even so, pass states.layer({self.layer})."
+                )
+            return self.score(states.layer(self.layer))
         rows = np.asarray(states, np.float64)
         if rows.ndim != 2 or rows.shape[1] != self.coef.shape[1]:
             raise ProbekitError(
@@ -49,7 +69,7 @@ class Probe:
         scores = rows @ self.coef.T + self.intercept
         return scores[:, 0] if len(self.coef) == 1 else scores
 
-    def predict(self, states: ArrayLike) -> np.ndarray:
+    def predict(self, states: ArrayLike | Extracted) -> np.ndarray:
         """Each item's class name, or its value for a continuous target."""
         scores = self.score(states)
         if not self.classes:
@@ -68,7 +88,17 @@ class Probe:
 
 
 def load_probe(path: str | Path) -> Probe:
-    """Read a file that `Probe.save` wrote."""
+    """Read a saved probe.
+
+    Args:
+        path: a .safetensors file from `Probe.save` or `probekit probe`.
+
+    Returns:
+        Probe. Its `score` and `predict` take `States`, or an array (items, width) of the probe's layer.
+
+    Example:
+        probekit.load_probe("layer-15.safetensors").predict(probekit.extract(model, ["It rained."]))
+    """
     path = _existing(path)
     tensors, header = _read_safetensors(path)
     if _VERSION_KEY not in header:

@@ -5,18 +5,23 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_predict
 
 import probekit
 from probekit.api.studies import run_and_draw
+from probekit.model.architecture import why_not_packed
 from probekit.model.model import Model
 from probekit.reporters import responder
-from probekit.reporters.in_context import InContext
 from probekit.store.study import StudyFolder
 from probekit.study import models
 from probekit.study.pipeline import Pipeline
 from tests.audits import small_study, trials_of, write_study
+from tests.kinds.score_readers import ONE, TOKENIZER, leaning, sentences_and_words
 from tests.tiny import reference, save_tiny, tiny_network, tiny_tokenizer
+from tests.wired import wired_model
 
 
 @pytest.fixture(scope="module")
@@ -179,43 +184,35 @@ def test_the_crossed_table_holds_one_model_in_memory_and_reuses_what_was_run(
     assert len(pd.read_csv(folder / "figures/crossed.csv")) == 4
 
 
-@pytest.mark.parametrize(("planted", "is_found"), [("state reader", True), ("word counter", False)])
-def test_on_opaque_labels_only_a_state_reader_gets_self_advantage(
-    tmp_path, tiny_folder, monkeypatch, no_figures, planted, is_found
-):
-    folder = small_study(
-        tmp_path / "s",
-        tiny_folder,
-        rows=600,
-        labels={"axes": ["opaque"], "layers": [3]},
-        episodes={"count": 12, "shots": 16, "queries": 32},
-    )
-    pipeline, rng = Pipeline(folder), np.random.default_rng(0)
-    pipeline.run_stage("extract")
-    pipeline.run_stage("label")
-    texts = StudyFolder(folder).read_table("labels.csv").text
-    axis = StudyFolder(folder).read_json("axes.json")["layer 3, opaque"]
-    projection = probekit.extract(probekit.load_model(tiny_folder), texts).layer(3) @ axis["directions"][0]
+@pytest.mark.parametrize(
+    ("planted", "verdict"), [("state reader", "self-advantage"), ("word counter", "no-advantage")]
+)
+def test_on_opaque_labels_only_a_state_reader_gets_self_advantage(tmp_path, no_figures, planted, verdict):
+    sizes, labels = {"count": 12, "shots": 16, "queries": 32}, {"axes": ["opaque"], "layers": [3]}
+    folder, known = StudyFolder(small_study(tmp_path / "s", "wired", 600, labels=labels, episodes=sizes)), {}
 
-    def answer(_, episodes):
-        (episode,) = episodes
-        if planted == "state reader":
-            scores = projection[episode.queries] / axis["spread"] + 0.4 * rng.normal(size=32)
-        else:
-            votes = pd.Series(
-                2.0 * episode.labels[episode.outside_queries] - 1, texts[episode.outside_queries]
-            )
-            by_word = votes.rename_axis("text").reset_index(name="vote")
-            by_word = (
-                by_word.assign(word=by_word.text.str.split()).explode("word").groupby("word").vote.mean()
-            )
-            scores = np.array([by_word.reindex(texts[row].split()).sum() for row in episode.queries])
-        return [-np.logaddexp(0, np.outer(scores, [1, -1]))]
+    def rule(ids, _):
+        """It works out from the demonstrations which word goes with a high score of its own."""
+        spans, words = sentences_and_words(ids)
+        *shown, query = (known[TOKENIZER.decode(ids[span])] for span in spans)
+        return leaning(np.sign(np.cov(shown, np.array(words[:-1]) == ONE)[0, 1]) * query)
 
-    monkeypatch.setattr(InContext, "answer", answer)
-    (cell,) = pipeline.run().judgement.cells
-    assert (cell.verdict == "self-advantage") == is_found
-    assert cell.access.answer == "yes"
+    model = wired_model(rule, tokenizer=TOKENIZER)
+    for stage in ("extract", "label"):
+        probekit.run_stage(folder.path, stage, model=model)
+    rows, axis = folder.read_table("labels.csv"), folder.read_json("axes.json")["layer 3, opaque"]
+    if planted == "state reader":
+        projection = probekit.extract(model, rows.text).layer(3) @ axis["directions"][0] - axis["threshold"]
+        scores = projection / axis["spread"] + 0.4 * np.random.default_rng(0).normal(size=len(rows))
+    else:
+        counts = CountVectorizer().fit_transform(rows.text)
+        scores = cross_val_predict(
+            RidgeClassifier(), counts, rows["layer 3, opaque"], method="decision_function"
+        )
+    known.update(zip(rows.text, scores, strict=True))
+    (cell,) = probekit.run(folder.path, model=model).cells
+    assert why_not_packed(model.network) is None
+    assert (cell.verdict, cell.access.answer) == (verdict, "yes")
 
 
 @pytest.mark.hub

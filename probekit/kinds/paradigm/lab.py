@@ -17,7 +17,7 @@ from probekit.model.items import encode_items
 from probekit.model.prompts import Question
 from probekit.reporters.chats import Chat, Steers, questions_from
 from probekit.reporters.folds import fold_episodes
-from probekit.reporters.registry import Inputs, Observers
+from probekit.reporters.registry import Inputs, Observers, embed_texts
 from probekit.reporters.responder import Responder, mean_over_orders
 from probekit.reporters.trials import SELF_REPORT, Trials, in_row_order
 from probekit.stats.effects import mean_effect
@@ -144,19 +144,27 @@ class Lab:
         """The texts may have been written just now, so their features cannot come from an earlier step."""
         study, texts = self._study, [item.text for item in items]
 
-        def layer0() -> np.ndarray:
-            prompts = encode_items(study.info, items, template="plain")
+        def layer0(distinct: list[str]) -> np.ndarray:
+            prompts = encode_items(
+                study.info, [Item("of the trials", text) for text in distinct], template="plain"
+            )
             return compute_states(study.model, prompts, layers=(0,), pool="mean")[0]
 
-        encoders = self._observers.settings.encoders()
-        embeddings = {name: partial(self._observers.encode, model, texts) for name, model in encoders.items()}
-        inputs = Inputs([texts], embeddings={"layer0": layer0, **embeddings})
+        encoders = {
+            name: partial(self._observers.encode, model)
+            for name, model in self._observers.settings.encoders().items()
+        }
+        embedders: dict[str, Callable[[list[str]], np.ndarray]] = {"layer0": layer0, **encoders}
+        inputs = Inputs(
+            [texts],
+            embeddings={name: partial(embed_texts, embed, texts) for name, embed in embedders.items()},
+        )
         return Observers(inputs, self._observers.available(), study.settings.seed)
 
 
 def _items(texts: Sequence[str], groups: Sequence[Any] | None, count: int) -> list[Item]:
-    if isinstance(texts, str) or not all(isinstance(text, str) and text.strip() for text in texts):
-        raise ProbekitError("lab.trials takes a list of texts, none of them empty. Leave such trials out.")
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+        raise ProbekitError("lab.trials takes a list of texts, one for each trial.")
     if not count or len(texts) != count or (groups is not None and len(groups) != count):
         raise ProbekitError(f"lab.trials needs a truth, and any group, for each of its {len(texts)} texts.")
     items = [Item(str(number), text) for number, text in enumerate(texts, 1)]
