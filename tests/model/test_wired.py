@@ -4,7 +4,8 @@ import torch
 
 from probekit.model import engine, generation
 from probekit.model.engine import run_jobs
-from probekit.model.generation import ONWARD, Request, generate
+from probekit.model.generation import Request, generate
+from probekit.model.injections import ONWARD
 from probekit.model.jobs import Edit, Job
 from tests.tiny import VOCABULARY, reference, tiny_network
 from tests.wired import wired_model
