@@ -22,8 +22,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# One thread for each worker: torch is many times slower when its threads outnumber the cores.
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 test-slurm: $(INSTALLED)
 	tests/slurm/with-slurm.sh $(BIN)/pytest -q -m slurm tests/slurm

@@ -205,12 +205,12 @@ def test_a_twin_with_the_same_habits_explains_a_perfect_prediction(tmp_path, mon
 def test_adding_a_model_asks_the_others_only_about_its_outputs(tmp_path, monkeypatch):
     replies = {name: script(name, knows=True) for name in ("ann", "bob")}
     cyd = script("cyd", knows=True)
-    replies["cyd"] = lambda purpose, *fields: "0" if purpose == "hint" else cyd(purpose, *fields)
+    replies["cyd"] = lambda purpose, *fields: "00" if purpose == "hint" else cyd(purpose, *fields)
     world = World(tmp_path, monkeypatch, **replies)
     world.run(["word", "clues"])
     world.asked["ann"].clear()
     judgement = world.run(["word", "clues"], others=["bob", "cyd"])
-    assert set(world.asked["ann"]) == {"guess|>0"}
+    assert set(world.asked["ann"]) == {"guess|>00"}
     assert [name for name in world.ran if name.startswith("own")] == ["own-word-cyd", "own-clues-cyd"]
     assert all({"bob", "cyd"} <= set(cell.reporters) for cell in judgement.cells if "ann" in cell.cell)
     world.loads.clear()
