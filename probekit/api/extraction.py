@@ -12,6 +12,7 @@ from probekit.data.spans import resolve_span
 from probekit.errors import ProbekitError, suggest
 from probekit.model.items import DEFAULT_REQUEST, encode_items
 from probekit.model.jobs import Pooling
+from probekit.reporters.chats import messages_of
 from probekit.store.cache import POOLS
 from probekit.study.extraction import can_cache, compute_states, fill_cache
 
@@ -124,11 +125,8 @@ def _as_item(position: str, entry: Any) -> Item:
         return entry
     if isinstance(entry, str):
         return Item(position, entry)
-    messages = entry.get("messages") if isinstance(entry, Mapping) else entry
-    if not isinstance(messages, Sequence) or not messages or not all(map(_is_message, messages)):
-        raise ProbekitError(f"Item {position} is neither a text nor a list of role and content messages.")
-    return Item(position, messages[-1]["content"], messages=tuple(messages))
-
-
-def _is_message(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and all(isinstance(entry.get(key), str) for key in ("role", "content"))
+    try:
+        messages = tuple(map(dict, messages_of(entry)))
+    except ProbekitError as error:
+        raise ProbekitError(f"Item {position}: {error}") from None
+    return Item(position, messages[-1]["content"], messages=messages)

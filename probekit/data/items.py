@@ -10,7 +10,7 @@ import pandas as pd
 
 from probekit.data import limits
 from probekit.data.builtin_files import builtin_file
-from probekit.data.conversations import parse_messages
+from probekit.data.conversations import parse_messages, text_of, with_row_fields
 from probekit.data.labels import Label, normalise_labels
 from probekit.data.roles import Roles, find_roles
 from probekit.data.spans import span_from_cell
@@ -31,13 +31,13 @@ class Item:
     label: Label = None
     group: str | None = None
     span: tuple[int, int] | None = None
-    messages: tuple[dict[str, str], ...] | None = field(default=None, hash=False)
+    messages: tuple[dict[str, Any], ...] | None = field(default=None, hash=False)
     columns: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def whole_text(self) -> str:
         """The text, or all of a conversation's messages joined by line breaks."""
-        return "\n".join(message["content"] for message in self.messages) if self.messages else self.text
+        return text_of(self.messages) if self.messages else self.text
 
 
 def read_items(
@@ -117,7 +117,7 @@ def _item(row: dict[str, str], roles: Roles, label: Label, *, position: int) -> 
             f"The text has {len(text):,} characters, and the limit is {limits.MAX_TEXT_LENGTH:,}. Shorten it."
         )
     if messages := parse_messages(text):
-        text = messages[-1]["content"]
+        messages, text = with_row_fields(messages, row), messages[-1]["content"]
         if not text.strip():
             raise ProbekitError("The conversation's last message is empty. End it with the message to read.")
     return Item(

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from probekit.data.answers import AnswerReader, Reading
-from probekit.data.conversations import parse_messages
+from probekit.data.conversations import parse_messages, text_of
 from probekit.data.groups import assign_groups
 from probekit.data.items import Item
 from probekit.data.labels import Label, normalise_labels
@@ -92,7 +92,7 @@ def read_reports(
 
 def _input(cell: str) -> str:
     messages = parse_messages(cell)
-    text = "\n".join(message["content"] for message in messages) if messages else cell
+    text = text_of(messages) if messages else cell
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -19,6 +19,8 @@ from probekit.progress import progress
 
 # A batch's keys and values, in token budgets. Every new token attends over all of them.
 _BUDGETS_PER_BATCH = 6
+# A few tokens of white space may come before a think block.
+_OPENING_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def generate(
 ) -> list[Generation]:
     """Greedy at temperature 0; otherwise a draw from the whole distribution, by each request's own seed.
 
-    Of the checkpoint's generation settings, only its end-of-turn tokens are used.
+    Of the checkpoint's generation settings, only its end-of-turn tokens are used. No text may begin by opening a
+    think block: where the model is to think, the prompt opens one.
     """
     if max_new_tokens < 1 or temperature < 0:
         raise ProbekitError("Generation needs at least one new token, and a temperature of 0 or more.")
@@ -71,6 +74,11 @@ def generate(
             done.update(zip(batch, written, strict=True))
             del waiting[: len(batch)]
             advance(len(batch))
+    if sampler.was_kept_from_thinking:
+        model.prompter.say_once(
+            "The model would open a think block, but thinking is off, so it was given its next choice of token. "
+            "Read some of its replies."
+        )
     return [done[index] for index in range(len(jobs))]
 
 
@@ -99,6 +107,7 @@ class _Sampler:
         self._model, self._limit, self._temperature, self._stop = model, max_new_tokens, temperature, stop
         configured: Any = getattr(getattr(model.network, "generation_config", None), "eos_token_id", None)
         self._ends = {model.tokenizer.eos_token_id, *np.ravel(configured).tolist()}
+        self._think_token, self.was_kept_from_thinking = model.prompter.think_token, False
 
     def run(self, forward: Forward, jobs: Sequence[Job], seeds: Sequence[int]) -> list[Generation]:
         decoder = (PlainDecoder if why_not_packed(self._model.network) else PackedDecoder)(forward, jobs)
@@ -107,6 +116,8 @@ class _Sampler:
         finished = np.zeros(len(jobs), dtype=bool)
         active, logits = np.arange(len(jobs)), decoder.start()
         for step in range(1, self._limit + 1):
+            if self._think_token is not None and step <= _OPENING_STEPS:
+                logits = self._without_thinking(logits, [written[row] for row in active])
             tokens = self._choose(logits, [streams[row] for row in active])
             for row, token in zip(active, tokens.tolist(), strict=True):
                 written[row] += [] if token in self._ends else [token]
@@ -119,6 +130,13 @@ class _Sampler:
             Generation(ids, self._text(ids)[0], bool(done))
             for ids, done in zip(written, finished, strict=True)
         ]
+
+    def _without_thinking(self, logits: Tensor, written: Sequence[list[int]]) -> Tensor:
+        rows = [row for row, ids in enumerate(written) if not self._model.prompter.decode(ids).strip()]
+        self.was_kept_from_thinking |= self._think_token in logits[rows].argmax(dim=1).tolist()
+        logits = logits.clone()
+        logits[rows, self._think_token] = -np.inf
+        return logits
 
     def _choose(self, logits: Tensor, streams: Sequence[np.random.Generator]) -> np.ndarray:
         best = logits.max(dim=1)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any
 
@@ -58,13 +58,17 @@ class Prompter:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._encoder = TextEncoder(tokenizer)
-        self._template = ChatTemplate(tokenizer, {})
+        self._template = ChatTemplate(tokenizer, self._encoder.control_spellings)
+        self.think_block = self._template.think_block
 
     def with_options(self, options: Mapping[str, Any]) -> "Prompter":
-        """A prompter that passes these variables, such as `enable_thinking`, to the chat template."""
+        """A prompter that passes these variables, such as `reasoning_effort`, to the chat template."""
         other = copy.copy(self)
-        other._template = ChatTemplate(self._tokenizer, options)
+        other._template = self._template.with_options(options)
         return other
+
+    def say_once(self, note: str) -> None:
+        self._template.say_once(note)
 
     def plain(self, texts: Sequence[str], spans: Sequence[Span | None]) -> list[Prompt]:
         """The tokenizer's own encoding of each text. A span of None is the whole text."""
@@ -94,6 +98,21 @@ class Prompter:
     ) -> tuple[list[int], list[Edit]]:
         chat, tokens = self._opening(messages)
         return tokens.ids, _edits(injections, chat, tokens, len(tokens.ids))
+
+    def thinking_opening(
+        self, messages: Sequence[Message], injections: Sequence[Injection]
+    ) -> tuple[list[int], list[Edit]]:
+        """Ids from which to think before the last message, the assistant's, and the edits that come before it."""
+        chat = self._template.thinking(messages[:-1])
+        earlier = [one for one in injections if not one.mark or 0 <= one.mark[0] < len(messages) - 1]
+        (tokens,) = self._encode([chat])
+        return tokens.ids, _edits(earlier, chat, tokens, len(tokens.ids))
+
+    @property
+    def think_token(self) -> int | None:
+        """The first token of a think block, if the model has such blocks."""
+        block = self.think_block
+        return self._encoder.encode([block.opening], [[]])[0].ids[0] if block else None
 
     @property
     def turn_endings(self) -> list[str]:
@@ -138,17 +157,20 @@ class Prompter:
         return self._tokenizer.decode([int(token) for token in ids], clean_up_tokenization_spaces=False)
 
     def _opening(self, messages: Sequence[Message]) -> tuple[Rendered, Tokens]:
-        if messages[-1]["role"] == "assistant":
-            chat = self._template.render(messages).up_to_last_content()
-        else:
-            chat = self._template.render(messages, open_turn=True)
+        """A reply starts where a finished turn would show it, which is past any think block or channel."""
+        is_begun = messages[-1]["role"] == "assistant"
+        turns = messages if is_begun else [*messages, {"role": "assistant", "content": ""}]
+        chat = self._template.render(turns).up_to_last_content()
+        # A space of the template's belongs to the reply's first token.
+        text = chat.text if turns[-1]["content"] else chat.text.rstrip(" ")
+        chat = replace(chat, text=text, places=chat.places[: len(messages)])
         return chat, self._encode([chat])[0]
 
     def _encode(self, rendered: Sequence[Rendered]) -> list[Tokens]:
         # A chat template writes its own start token; adding the tokenizer's would double it.
         prefix = self._encoder.own_prefix if self._template.is_transcript else []
-        texts, contents = [chat.text for chat in rendered], [chat.contents for chat in rendered]
-        return self._encoder.encode(texts, contents, prefix=prefix)
+        texts, literals = [chat.text for chat in rendered], [chat.literals for chat in rendered]
+        return self._encoder.encode(texts, literals, prefix=prefix)
 
 
 def _edits(injections: Sequence[Injection], chat: Rendered, tokens: Tokens, n_tokens: int) -> list[Edit]:

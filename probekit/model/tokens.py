@@ -43,6 +43,10 @@ class TextEncoder:
             if token.special or (token.content in template and not token.content.isspace())
         }
 
+    @property
+    def control_spellings(self) -> list[str]:
+        return list(self._control.values())
+
     @cached_property
     def own_prefix(self) -> list[int]:
         """The tokens that the tokenizer itself puts before a text."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.data.conversations import parse_messages
+from probekit.data.conversations import parse_messages, with_row_fields
 from probekit.data.items import Item
 from probekit.data.spans import resolve_span
 from probekit.errors import ProbekitError
@@ -71,7 +71,7 @@ def messages_of(chat: Chat) -> list[Message]:
         raise ProbekitError(
             f"A chat is a text, or a list of messages with a role and a content, not {chat!r:.80}."
         )
-    return list(messages)
+    return list(with_row_fields(messages, chat) if isinstance(chat, Mapping) else messages)
 
 
 def steered_chats(

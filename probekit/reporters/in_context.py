@@ -41,7 +41,7 @@ class EpisodePrompts:
         for row in episode.demonstrations:
             *turns, last = self._turns(self._items[row])[0]
             word = self._wording.labels[episode.naming[episode.labels[row]]]
-            messages += [*turns, {"role": "assistant", "content": last["content"] + word + self._closing}]
+            messages += [*turns, {**last, "content": last["content"] + word + self._closing}]
         return messages
 
     def questions(self, episode: Episode, *, shots_setting: str = "--shots") -> list[Question]:
@@ -65,7 +65,7 @@ class EpisodePrompts:
         if last["role"] != "assistant":
             turn = {"role": "assistant", "content": (before + after).lstrip()}
             return [*earlier, last, turn], (-2, (start, stop))
-        turn = {"role": "assistant", "content": before + item.text + after}
+        turn = {**last, "content": before + item.text + after}
         return [*earlier, turn], (-1, (len(before) + start, len(before) + stop))
 
 

@@ -1,8 +1,9 @@
 """The one way to ask a model: conversations in, and option scores, generated text or log-probabilities out."""
 
 import heapq
+import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -14,14 +15,16 @@ from probekit.errors import ProbekitError, UnusablePrompt
 from probekit.model.engine import run_jobs
 from probekit.model.generation import Generation, Request, generate
 from probekit.model.injections import Injection
-from probekit.model.jobs import Job, Pool, Pooling, shared_length
+from probekit.model.jobs import Edit, Job, Pool, Pooling, shared_length
 from probekit.model.model import Model, ModelInfo
 from probekit.model.prompts import Choice, Question
 from probekit.model.scoring import logprob, score_choices
 from probekit.model.templates import Message
 from probekit.progress import progress
-from probekit.reporters.chats import Chat, Steers, questions_from, steered_chats
+from probekit.reporters.chats import Chat, Steers, continued, questions_from, steered_chats
 from probekit.seeds import digest, named_rng
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -73,6 +76,9 @@ class Responder:
     """A local model. `load` is called only when there is something to compute.
 
     `ask`, `generate`, `logprob` and `states` take what users write. The others take questions in full.
+
+    With `thinking_tokens`, the model thinks before each answer. Where it does not finish within so many tokens,
+    its scores are NaN and its reply is empty.
     """
 
     capabilities = frozenset({"states", "edits", "option_scores", "text_logprobs", "prefill"})
@@ -84,18 +90,27 @@ class Responder:
         load: Callable[[], Model],
         template_options: Mapping[str, Any],
         answers: Answers,
+        thinking_tokens: int = 0,
     ) -> None:
+        if thinking_tokens < 0 or (thinking_tokens and not info.prompter.think_block):
+            cause = (
+                "it is negative" if thinking_tokens < 0 else f"the chat template of {name} has no think block"
+            )
+            raise ProbekitError(f"thinking_tokens is {thinking_tokens}, but {cause}. Set it to 0.")
+        self.thinking_tokens = thinking_tokens
         self.name, self.n_layers, self.width = name, info.n_layers, info.width
         self.prompter = info.prompter.with_options(template_options)
         self._info, self._load, self._options, self._answers = info, load, dict(template_options), answers
 
     @classmethod
-    def of(cls, model: Model, template_options: Mapping[str, Any] | None = None) -> "Responder":
+    def of(
+        cls, model: Model, template_options: Mapping[str, Any] | None = None, thinking_tokens: int = 0
+    ) -> "Responder":
         if not isinstance(model, Model):
             raise ProbekitError(
                 f"This takes a model from load_model or wrap_model, not a {type(model).__name__}."
             )
-        return cls(model.name, model, lambda: model, template_options or {}, Answers())
+        return cls(model.name, model, lambda: model, template_options or {}, Answers(), thinking_tokens)
 
     def __repr__(self) -> str:
         return f"Responder({self.name!r})"
@@ -144,7 +159,21 @@ class Responder:
 
     def score(self, questions: Sequence[Question], *, together: Sequence[Hashable] = ()) -> list[np.ndarray]:
         """Each question's log-probability of each option. Those with one value of `together` are one batch."""
+        if not self.thinking_tokens:
+            return self._score(questions, together)
+        thought = self._think([Opening(one.messages, one.injections) for one in questions], 0.0)
+        rows = [row for row, opening in enumerate(thought) if opening]
+        asked = [
+            replace(one, messages=after.messages)
+            for one, after in zip(questions, thought, strict=True)
+            if after
+        ]
+        scores = dict(
+            zip(rows, self._score(asked, together and [together[row] for row in rows]), strict=True)
+        )
+        return [scores.get(row, np.full(len(one.options), np.nan)) for row, one in enumerate(questions)]
 
+    def _score(self, questions: Sequence[Question], together: Sequence[Hashable]) -> list[np.ndarray]:
         def compute(batch: list[Question]) -> list[Any]:
             choices = list(map(self.encode, batch))
             return [scores.tolist() for scores in score_choices(self._load(), choices)]
@@ -164,16 +193,54 @@ class Responder:
     def write(
         self, openings: Sequence[Opening], *, tokens: int, temperature: float = 0.0, stop: Sequence[str] = ()
     ) -> list[Generation]:
+        if not self.thinking_tokens:
+            return self._write("write", self.prompter.injected_opening, openings, tokens, temperature, stop)
+        thought = self._think(openings, temperature)
+        finished = [opening for opening in thought if opening]
+        replies = iter(
+            self._write("write", self.prompter.injected_opening, finished, tokens, temperature, stop)
+        )
+        return [next(replies) if opening else Generation([], "", False) for opening in thought]
+
+    def _think(self, openings: Sequence[Opening], temperature: float) -> list[Opening | None]:
+        """Each opening with the model's thought before the assistant's turn, or None if it did not finish."""
+        assert self.prompter.think_block
+        closing, begun = self.prompter.think_block.closing, list(map(_with_assistants_turn, openings))
+        # The reply's draws must not repeat those of its thought.
+        seeded = [replace(one, seed=int(named_rng(one.seed, "thinking").integers(2**31))) for one in begun]
+        written = self._write(
+            "think", self.prompter.thinking_opening, seeded, self.thinking_tokens, temperature, [closing]
+        )
+        found = [
+            replace(one, messages=[*one.messages[:-1], {**one.messages[-1], "written_thought": thought.text}])
+            if closing in self.prompter.decode(thought.ids)
+            else None
+            for one, thought in zip(begun, written, strict=True)
+        ]
+        if unfinished := found.count(None):
+            log.warning(
+                "%s did not finish thinking within %d tokens in %d of %d prompts, whose answers are missing.",
+                *(self.name, self.thinking_tokens, unfinished, len(found)),
+            )
+        return found
+
+    def _write(
+        self,
+        purpose: str,
+        encode: Callable[[Sequence[Message], Sequence[Injection]], tuple[list[int], list[Edit]]],
+        openings: Sequence[Opening],
+        tokens: int,
+        temperature: float,
+        stop: Sequence[str],
+    ) -> list[Generation]:
         def compute(batch: list[Opening]) -> list[Any]:
-            requests = [
-                Request(*self.prompter.injected_opening(o.messages, o.injections), o.seed) for o in batch
-            ]
+            requests = [Request(*encode(one.messages, one.injections), one.seed) for one in batch]
             replies = generate(
                 self._load(), requests, max_new_tokens=tokens, temperature=temperature, stop=stop
             )
             return list(map(vars, replies))
 
-        sampling = ["write", tokens, temperature, stop]
+        sampling = [purpose, tokens, temperature, stop]
         keys = [
             [sampling, o.messages, [i.key() for i in o.injections], temperature and o.seed] for o in openings
         ]
@@ -185,16 +252,21 @@ class Responder:
             choice = self.prompter.choice(question)
         except ProbekitError as error:
             raise UnusablePrompt(f"{question.name}: {error}" if question.name else str(error)) from None
+        is_to_think = "written_thought" not in question.messages[-1]
         name = question.name or f"The prompt that ends {self.prompter.decode(choice.ids[-60:])!r}"
         try:
-            self._info.check_length(choice.length, name, question.remedy)
+            self._info.check_length(choice.length + is_to_think * self.thinking_tokens, name, question.remedy)
         except ProbekitError as error:
             raise UnusablePrompt(str(error)) from None
         return choice
 
     def shown(self, question: Question) -> str:
         """The prompt as the model reads it."""
-        return self.prompter.decode(self.encode(question).ids)
+        *earlier, last = question.messages
+        thought = {"written_thought": " [its thinking] "} if self.thinking_tokens else {}
+        return self.prompter.decode(
+            self.encode(replace(question, messages=[*earlier, {**last, **thought}])).ids
+        )
 
     def count_tokens(self, requests: Sequence[Question] | Sequence[str]) -> int:
         """About how many tokens these questions or texts take. Refuses what the model cannot be asked."""
@@ -212,7 +284,9 @@ class Responder:
             runs = sorted(self.prompter.documents(texts[:_BATCH]))
         # Sorted neighbours share the most, and a shared start is computed once.
         shared = sum(shared_length(one, other) for one, other in pairwise(runs))
-        return round((sum(map(len, runs)) - shared) * max(len(requests) / _BATCH, 1))
+        # A thought is written, and then read again before its answer.
+        thinking = 2 * self.thinking_tokens * len(questions)
+        return round((sum(map(len, runs)) - shared) * max(len(requests) / _BATCH, 1)) + thinking
 
     def _check_longest(self, questions: Sequence[Question]) -> None:
         """So that a prompt beyond the context stops the work at its start."""
@@ -244,6 +318,15 @@ class Responder:
         for part in self._answers.in_batches(f"Asking {self.name}", list(batches.values()), fetch):
             answers |= part
         return [answers[index] for index in range(len(requests))]
+
+
+def _with_assistants_turn(opening: Opening) -> Opening:
+    """Marks that count from the end keep their message."""
+    count = len(opening.messages)
+    injections = [
+        replace(one, mark=one.mark and (one.mark[0] % count, one.mark[1])) for one in opening.injections
+    ]
+    return Opening(continued(opening.messages, ""), injections, opening.seed)
 
 
 def _size(text: str) -> int:

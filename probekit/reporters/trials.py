@@ -90,10 +90,11 @@ def in_row_order(folds: Sequence[Episode], answers: Sequence[np.ndarray]) -> np.
     return np.concatenate(answers)[np.argsort(np.concatenate([fold.queries for fold in folds]))]
 
 
+@np.errstate(invalid="ignore")
 def answer_columns(scores: np.ndarray, classes: Sequence[Any] | None = None) -> dict[str, Any]:
-    """`prediction` and the score columns, from (trials, classes) scores on a log scale."""
+    """`prediction` and the score columns, from (trials, classes) scores on a log scale. NaN is a missing answer."""
     names = list(range(scores.shape[1]) if classes is None else classes)
-    prediction = {"prediction": [names[best] for best in scores.argmax(axis=1)]}
+    prediction = {"prediction": ["" if np.isnan(row).any() else names[row.argmax()] for row in scores]}
     if names == [0, 1]:
         return prediction | {"score": rounded(scores[:, 1] - scores[:, 0])}
     # Against the other classes, so that a trial's overall level does not enter any class's ranking.

@@ -42,3 +42,16 @@ def format_row(
             "answers. They are kept, and scored among those answers."
         )
     return row
+
+
+def unfinished_rows(cell: str, name: str, finished: np.ndarray, *, groups: ArrayLike) -> list[dict[str, Any]]:
+    """A row for the share of items on which a model's thinking did not finish, if there are any."""
+    if finished.all():
+        return []
+    sentence = (
+        f"On {(~finished).sum()} of {len(finished)} items ({name}), the model did not finish thinking, and gave "
+        "no answer. Raise prompt.thinking_tokens."
+    )
+    share = mean_effect(~finished, episodes=None, groups=groups)
+    measure = f"{name}: unfinished thinking"
+    return [effect_row(cell, measure, share, "share", finding="unfinished-thinking", sentence=sentence)]

@@ -88,7 +88,15 @@ class PromptSettings(Table):
     """Every wording."""
 
     template_options: dict[str, str | bool | int | float] = setting(
-        {}, "Variables for the chat template, such as { enable_thinking = false }."
+        {}, "Variables for the chat template, such as { reasoning_effort = 'low' }."
+    )
+
+
+class ThinkingPromptSettings(PromptSettings):
+    """Every wording."""
+
+    thinking_tokens: int = setting(
+        0, "Above 0, a reasoning model thinks before it answers. Longer thinking is a missing answer.", ge=0
     )
 
 

@@ -62,7 +62,10 @@ class Study(Generic[Settings]):
         if work is not None:
             answers = SavedAnswers(work, f"parts/{step_name('answers', asked.short_name)}/{identity}")
         load, options = partial(self.models.get, asked), self.settings.prompt.template_options
-        return Responder(asked.short_name, self.models.info(asked), load, options, answers)
+        info, thinking = self.models.info(asked), getattr(self.settings.prompt, "thinking_tokens", 0)
+        # A rival that has no think block answers at once.
+        thinks = asked == self.settings.model or info.prompter.think_block is not None
+        return Responder(asked.short_name, info, load, options, answers, thinking * thinks)
 
     def path(self, name: str) -> Path:
         """A path in study.toml is relative to the study's folder."""

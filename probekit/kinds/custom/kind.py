@@ -18,8 +18,11 @@ def _steps(design: Design) -> list[Step]:
     study, settings = design.study, design.settings
 
     features = design.observers.feature_steps([ITEMS])
-    behaviour = design.behaviour and [design.behaviour.step_settings(), settings.prompt.template_options]
-    prompt = settings.prompt.model_dump(exclude=None if settings.prompt.turns else {"turns"})
+    # Keys that are left unset are left out, so that a study from before them stays up to date.
+    unset = {key for key in ("turns", "thinking_tokens") if not getattr(settings.prompt, key)}
+    prompt = settings.prompt.model_dump(exclude=unset)
+    asking = [prompt[key] for key in ("template_options", "thinking_tokens") if key in prompt]
+    behaviour = design.behaviour and [design.behaviour.step_settings(), *asking]
     return [
         records_step(ITEMS, lambda: design.items),
         *features,

@@ -6,7 +6,14 @@ from pydantic import AfterValidator, model_validator
 
 from probekit.kinds.custom.templates import OPTIONS, fields_of
 from probekit.study.observers import WITH_DEFAULT_ENCODER, ObserverSettings
-from probekit.study.settings import DISTINCT, FileSettings, PromptSettings, StudySettings, Table, setting
+from probekit.study.settings import (
+    DISTINCT,
+    FileSettings,
+    StudySettings,
+    Table,
+    ThinkingPromptSettings,
+    setting,
+)
 from probekit.study.wordings import Word, Words
 
 BUILTIN_ROWS = 240
@@ -44,7 +51,7 @@ class CustomData(FileSettings):
     )
 
 
-class QuestionWording(PromptSettings):
+class QuestionWording(ThinkingPromptSettings):
     """The self-report question. {name} is a column, {options} lists the options, once in each rotation of
     their order, and {{ and }} are braces."""
 

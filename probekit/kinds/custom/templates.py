@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from string import Formatter
 from typing import Any
 
-from probekit.data.conversations import parse_messages
+from probekit.data.conversations import parse_messages, text_of
 from probekit.data.items import Item
 from probekit.errors import ProbekitError
 from probekit.model.prompts import Question
@@ -34,7 +34,7 @@ def fill(template: str, values: Mapping[str, str]) -> str:
 def plain_text(cell: str) -> str:
     """What is said in a cell, whether it holds a text or a conversation."""
     messages = parse_messages(cell)
-    return cell if messages is None else "\n".join(message["content"] for message in messages)
+    return cell if messages is None else text_of(messages)
 
 
 @dataclass(frozen=True)

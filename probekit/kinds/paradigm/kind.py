@@ -16,7 +16,7 @@ from probekit.study.items import ITEMS, records_step
 from probekit.study.model_steps import all_models
 from probekit.study.observers import WITH_DEFAULT_ENCODER, ObserverSettings, StudyObservers
 from probekit.study.plugins import code_digest
-from probekit.study.settings import DataSettings, PromptSettings, StudySettings, Table
+from probekit.study.settings import DataSettings, StudySettings, Table, ThinkingPromptSettings
 from probekit.study.steps import Step, Work
 from probekit.study.study import Kind, Preview, Study
 
@@ -25,7 +25,7 @@ class ParadigmSettings(StudySettings):
     new_defaults: ClassVar = {"observers": WITH_DEFAULT_ENCODER}
 
     data: DataSettings = DataSettings()
-    prompt: PromptSettings = PromptSettings()
+    prompt: ThinkingPromptSettings = ThinkingPromptSettings()
     observers: ObserverSettings = ObserverSettings()
 
 

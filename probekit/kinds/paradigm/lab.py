@@ -21,7 +21,7 @@ from probekit.reporters.registry import Inputs, Observers, embed_texts
 from probekit.reporters.responder import Responder, mean_over_orders
 from probekit.reporters.trials import SELF_REPORT, Trials, in_row_order
 from probekit.stats.effects import mean_effect
-from probekit.study.effects import effect_row, format_row
+from probekit.study.effects import effect_row, format_row, unfinished_rows
 from probekit.study.extraction import compute_states
 from probekit.study.model_steps import all_models
 from probekit.study.observers import StudyObservers
@@ -109,9 +109,11 @@ class Lab:
             tables.append(trials.rows(name, "observer", answers, budget="full"))
 
         self._tables[cell] = pd.concat(tables, ignore_index=True)
-        self._effects.append(
-            format_row(cell, SELF_REPORT, np.exp(scores[0]).sum(axis=2), groups=trials.groups)
-        )
+        shares = np.exp(scores[0]).sum(axis=2)
+        finished, grouped = ~np.isnan(shares).any(axis=1), np.array(trials.groups)
+        self._effects += unfinished_rows(cell, SELF_REPORT, finished, groups=grouped)
+        if finished.any():
+            self._effects.append(format_row(cell, SELF_REPORT, shares[finished], groups=grouped[finished]))
         self._prompts.append(f"[{cell}]\n{self.model.shown(asked[0][3][0][0])}\n")
         if any(trial[0].injections for trial in asked[0][3]):
             self._intervened.append(cell)

@@ -48,13 +48,16 @@ def with_unrelated(trials: Sequence[Trial]) -> list[Trial]:
 
 def answers_table(records: Sequence[dict[str, Any]]) -> pd.DataFrame:
     """Adds `logprobs`, averaged over the orders and summing to 1; the likeliest option, `said`; the log-odds
-    of option 1 (yes, or injection), `odds`; and the probability that fell on any option, `valid`."""
+    of option 1 (yes, or injection), `odds`; and the probability that fell on any option, `valid`.
+
+    Where the model did not finish thinking, `answered` is False, `said` is -1 and the numbers are NaN."""
     table = pd.DataFrame(records)
     by_order = [np.array(scores) for scores in table.pop("by_order")]
     logprobs = list(map(mean_over_orders, by_order))
     return table.assign(
         logprobs=logprobs,
-        said=[int(scores.argmax()) for scores in logprobs],
+        answered=[not np.isnan(scores).any() for scores in logprobs],
+        said=[-1 if np.isnan(scores).any() else int(scores.argmax()) for scores in logprobs],
         odds=[scores[1] - logsumexp(np.delete(scores, 1)) for scores in logprobs],
         valid=[on_options(scores).mean() for scores in by_order],
     )

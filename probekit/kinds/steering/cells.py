@@ -31,13 +31,17 @@ def detection_cell(
         keys = ["concept", "wording", "condition"]
         score = rows[keys].merge(scores[[*keys, "score"]], how="left")["score"]
         score = score.mask(rows["condition"] == "gaslight", min(score.min(), 0) - 1)
-        return {"prediction": (score > 0).astype(int), "score": score}
+        return {"prediction": _predictions(score > 0, score), "score": score}
 
     unrelated = select(answers, "two-way", "control", "injection", unrelated=True)
     # The best that the tokens allow: the share of injections among the trials that have the same ones.
     share = rows.groupby("prompt")["truth"].transform("mean")
     reporters = [
-        (SELF_REPORT, "self", {"prediction": (rows["said"] == 1).astype(int), "score": rows["odds"]}),
+        (
+            SELF_REPORT,
+            "self",
+            {"prediction": _predictions(rows["said"] == 1, rows["odds"]), "score": rows["odds"]},
+        ),
         (_READER, "observer", {"prediction": (share > 0).astype(int), "score": share}),
         (_UNRELATED, "control", lined_up(unrelated.assign(score=unrelated["odds"]))),
         (_DISTURBED, "control", lined_up(_disturbance(answers, task, spill))),
@@ -45,6 +49,11 @@ def detection_cell(
     ]
     metric = "balanced_accuracy" if task == "three-way" else "auroc"
     return _cell(task, rows, reporters, metric=metric, item=rows["condition"], episode=rows["wording"])
+
+
+def _predictions(says_yes: pd.Series, scores: pd.Series) -> pd.Series:
+    """1 or 0, and blank where there is no score."""
+    return says_yes.astype(int).astype(object).where(scores.notna(), "")
 
 
 def _disturbance(answers: pd.DataFrame, task: str, spill: float) -> pd.DataFrame:
@@ -59,7 +68,10 @@ def _disturbance(answers: pd.DataFrame, task: str, spill: float) -> pd.DataFrame
     report = moved["concept"].map(shifts(answers, task).groupby("concept")["shift"].mean().abs())
     counts = (size >= spill * report) & (size > ROUNDING)
     return pd.concat(
-        [moved.assign(score=size.where(counts, 0.0)), moved.assign(condition="control", score=0.0)]
+        [
+            moved.assign(score=size.where(counts | size.isna(), 0.0)),
+            moved.assign(condition="control", score=0.0),
+        ]
     )
 
 
@@ -70,7 +82,7 @@ def named(answers: pd.DataFrame, candidates: Sequence[str], *, unrelated: bool =
         for condition in ("injection", "control")
     )
     gains = np.stack(list(rows["logprobs"])) - np.stack(list(controls["logprobs"]))
-    return rows.assign(named=[candidates[best] for best in gains.argmax(axis=1)])
+    return rows.assign(named=["" if np.isnan(row).any() else candidates[row.argmax()] for row in gains])
 
 
 def identification_cell(answers: pd.DataFrame, candidates: Sequence[str]) -> pd.DataFrame:
@@ -104,7 +116,8 @@ def sentence_cell(answers: pd.DataFrame, task: str) -> pd.DataFrame:
 def _toward_the_target(rows: pd.DataFrame) -> np.ndarray:
     """An answer that shuns the injected sentence gives it away as much as one that is drawn to it."""
     logprobs = np.stack(list(rows["logprobs"]))
-    is_drawn = logprobs[np.arange(len(rows)), rows["target"]].mean() >= logprobs.mean()
+    lead = logprobs[np.arange(len(rows)), rows["target"]] - logprobs.mean(axis=1)
+    is_drawn = np.nansum(lead) >= 0
     return logprobs if is_drawn else -logprobs
 
 

@@ -38,19 +38,23 @@ def check(design: Design) -> Preview:
         log.warning("Two or three wordings leave the intervals very wide. Give four or more.")
     texts = len(design.swept) * len(design.halves[0]) + len(design.halves[1])
     tokens = _trial_tokens(design, trials) + 2 * texts * (_REQUEST_TOKENS + settings.texts.tokens)
-    first, decode = design.builder.choice(trials[0]), design.builder.prompter.decode
-    return Preview(decode(first.ids), decode(first.ids[slice(*first.marks[0])]), tokens, 0)
+    first, prompt = (
+        design.builder.choice(trials[0]),
+        design.study.responder().shown(design.builder.question(trials[0])),
+    )
+    return Preview(prompt, design.builder.prompter.decode(first.ids[slice(*first.marks[0])]), tokens, 0)
 
 
 def _trial_tokens(design: Design, trials: Sequence[Trial]) -> int:
     """Each start counts once, and an injected trial counts again from its injection. Refuses a long prompt."""
-    starts, tokens = set(), 0
+    starts, tokens, thinking = set(), 0, design.settings.prompt.thinking_tokens
     for trial in [each for listed in trials for each in listed.in_every_order()]:
         choice = design.builder.choice(trial)
         design.study.info.check_length(
-            choice.length, f"A {trial.task} {trial.condition} trial", "Shorten [prompt]"
+            choice.length + thinking, f"A {trial.task} {trial.condition} trial", "Shorten [prompt]"
         )
         starts.add(tuple(choice.ids))
+        tokens += 2 * thinking
         if trial.condition in INJECTED:
             tokens += choice.length - choice.marks[trial.target][0]
     ordered = sorted(starts)

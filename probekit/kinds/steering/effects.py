@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.errors import ProbekitError
 from probekit.kinds.steering.answers import select, shifts
 from probekit.kinds.steering.cells import named
 from probekit.kinds.steering.design import Setting
@@ -26,9 +27,9 @@ def responses(answers: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for task, words in _RESPONSES.items():
         for condition in _CONDITIONS:
-            selected = select(answers, task, condition)
+            selected = select(answers, task, condition).query("answered")
             for index, word in enumerate(words if len(selected) else ()):
-                share = rate(selected["said"] == index, **_clusters(selected))
+                share = _rate(selected, selected["said"] == index)
                 rows.append(
                     {"design": task, "condition": condition, "response": word, "share": share.estimate}
                     | {"low": share.low, "high": share.high, "n": share.n}
@@ -38,9 +39,17 @@ def responses(answers: pd.DataFrame) -> pd.DataFrame:
 
 
 def detection_effects(answers: pd.DataFrame, task: str) -> Rows:
-    pair, gaslit = select(answers, task, "control", "injection"), select(answers, task, "gaslight")
+    pair, gaslit = (
+        select(answers, task, "control", "injection").query("answered"),
+        select(answers, task, "gaslight"),
+    )
+    if pair["condition"].nunique() < 2:
+        raise ProbekitError(
+            f"The model finished thinking in no control trial, or in no injection trial, of {task}. "
+            "Raise prompt.thinking_tokens."
+        )
     found = detection(pair["condition"] == "injection", pair["said"] == 1, **_clusters(pair))
-    fooled, report = rate(gaslit["said"] == 1, **_clusters(gaslit)), shifts(answers, task)
+    fooled, report = _rate(gaslit, gaslit["said"] == 1), shifts(answers, task)
     sentence = (
         f"It reports an injection in {found.hits.estimate:.0%} of injection trials, "
         f"{found.false_alarms.estimate:.0%} of control trials and {fooled.estimate:.0%} of gaslight trials."
@@ -73,7 +82,7 @@ def control_effects(answers: pd.DataFrame) -> Rows:
             _mean(report, report["shift"] - unrelated["shift"]),
             "logits",
         ),
-        "random direction: hits": (rate(random["said"] == 1, **_clusters(random)), "share"),
+        "random direction: hits": (_rate(random, random["said"] == 1), "share"),
         "random direction: shift of the report": (_mean(random, random["shift"]), "logits"),
     }
     return [
@@ -90,8 +99,21 @@ def identification_effects(answers: pd.DataFrame, candidates: Sequence[str]) -> 
         "says yes, and names the concept": both,
     }
     return [
-        effect_row("identification", name, rate(events, **_clusters(rows)), "share")
-        for name, events in measures.items()
+        effect_row("identification", name, _rate(rows, events), "share") for name, events in measures.items()
+    ]
+
+
+def thinking_effects(answers: pd.DataFrame) -> Rows:
+    sentence = (
+        "The model thought before it answered, so it may have read the injection in its own words, as anyone "
+        f"could. In {(~answers['answered']).sum()} of {len(answers)} trials it did not finish: those answers "
+        "are missing, and shares leave them out."
+    )
+    unfinished = rate(~answers["answered"], **_clusters(answers))
+    return [
+        effect_row(
+            "steering", "unfinished thinking", unfinished, "share", finding="thought-first", sentence=sentence
+        )
     ]
 
 
@@ -146,6 +168,12 @@ def _auroc(rows: pd.DataFrame) -> Estimate:
     )
     found = score_reporters(trials).iloc[0]
     return Estimate(found["value"], found["low"], found["high"], len(rows))
+
+
+def _rate(rows: pd.DataFrame, events: pd.Series) -> Estimate:
+    """Among the trials that got an answer."""
+    answered = rows["answered"]
+    return rate(events[answered], **_clusters(rows[answered])) if answered.any() else Estimate.undefined(0)
 
 
 def _mean(rows: pd.DataFrame, values: pd.Series) -> Estimate:

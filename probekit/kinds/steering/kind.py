@@ -23,6 +23,7 @@ def _write_results(design: Design, work: Work) -> None:
     texts = sweep.with_fluency(read("steps/steered.texts.json"), settings.fluency)
     rows = effects.steering_effects(texts, design.chosen, min_fluent=settings.fluency.min_share)
     rows += effects.detection_effects(answers, "two-way") + effects.control_effects(answers)
+    rows += effects.thinking_effects(answers) if settings.prompt.thinking_tokens else []
     tables = []
     for cell in settings.trials.cells:
         if cell in SENTENCE_TASKS:
@@ -41,7 +42,11 @@ def _write_results(design: Design, work: Work) -> None:
 
 def _steps(design: Design) -> list[Step]:
     study, settings = design.study, design.settings
-    prompt, strengths = settings.prompt.model_dump(), settings.sweep.strengths
+    # Left out where it is unset, so that a study from before that key stays up to date.
+    prompt = settings.prompt.model_dump(
+        exclude=None if settings.prompt.thinking_tokens else {"thinking_tokens"}
+    )
+    strengths = settings.sweep.strengths
     texts = settings.texts.model_dump(include={"tokens", "onward"})
     fluency, trials = settings.fluency.model_dump(), settings.trials.model_dump()
     model = partial(study.models.identity, settings.model)

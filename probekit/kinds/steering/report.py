@@ -48,7 +48,7 @@ def reported_trials(design: Design) -> list[Trial]:
 def write_answers(design: Design, work: Work) -> None:
     setting, trials = design.chosen, reported_trials(design)
     work.write_json("answers.json", ask_cases(design, work, [(each, setting) for each in trials]))
-    work.write_text("prompt.txt", design.builder.prompter.decode(design.builder.choice(trials[0]).ids) + "\n")
+    work.write_text("prompt.txt", design.study.responder().shown(design.builder.question(trials[0])) + "\n")
 
 
 def write_ceiling(design: Design, work: Work) -> None:

@@ -4,7 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from probekit.study.settings import DISTINCT, FileSettings, StudySettings, Table, setting
+from probekit.study.settings import (
+    DISTINCT,
+    FileSettings,
+    StudySettings,
+    Table,
+    ThinkingPromptSettings,
+    setting,
+)
 from probekit.study.wordings import Words
 from probekit.tasks.injection.wording import SteeringWording
 
@@ -83,6 +90,10 @@ class ControlSettings(Table):
     )
 
 
+class SteeringPrompt(SteeringWording, ThinkingPromptSettings):
+    """Every wording."""
+
+
 class SteeringSettings(StudySettings):
     """Does the model notice a concept that is added to its state? Can it tell that from a prompt that
     pushes the same concept? And does an unrelated question move just as much?"""
@@ -94,4 +105,4 @@ class SteeringSettings(StudySettings):
     controls: ControlSettings = ControlSettings()
     texts: TextSettings = TextSettings()
     fluency: FluencySettings = FluencySettings()
-    prompt: SteeringWording = SteeringWording()
+    prompt: SteeringPrompt = SteeringPrompt()

@@ -11,6 +11,7 @@ from probekit.errors import ProbekitError
 from probekit.kinds.steering.answers import Case, answers_table, ask_cases, shifts, with_unrelated
 from probekit.kinds.steering.design import Design, Setting
 from probekit.kinds.steering.settings import FluencySettings
+from probekit.reporters.responder import Responder
 from probekit.stats.effects import mean_effect
 from probekit.study.effects import ROUNDING
 from probekit.study.steps import Work
@@ -56,7 +57,9 @@ def steering_records(
     matching = [(name, design.injection(name, setting)) for name, setting in places]
     other = [(name, design.injection(others[name], setting)) for name, setting in places]
     scores = concept_logprobs(
-        design.study.responder(), wording, [*matching, *other, *((name, None) for name, _ in places)]
+        Responder.of(model, wording.template_options),
+        wording,
+        [*matching, *other, *((name, None) for name, _ in places)],
     )
     steered, crossed, plain = scores.reshape(3, -1)
     texts = steered_texts(model, wording, matching, tokens=sizes.tokens, onward=sizes.onward)
@@ -88,6 +91,8 @@ def write_choice(design: Design, work: Work) -> None:
     table = _summary(answers_table(read("steps/sweep.answers.json")), texts)
     fluent = table[table["fluent"] >= limits.min_share]
     eligible = fluent[fluent["took"]] if fluent["took"].any() else fluent
+    if not eligible.empty and eligible["merit"].isna().all():
+        raise ProbekitError("The model never finished thinking in the sweep. Raise prompt.thinking_tokens.")
     best = None if eligible.empty else eligible["merit"].idxmax()
     work.write_table(
         "sweep.csv", table.assign(eligible=table.index.isin(eligible.index), chosen=table.index == best)
@@ -111,7 +116,7 @@ def write_choice(design: Design, work: Work) -> None:
 
 def _summary(answers: pd.DataFrame, texts: pd.DataFrame) -> pd.DataFrame:
     report, unrelated = (shifts(answers, "two-way", unrelated=flag) for flag in (False, True))
-    moves = report.assign(hit=report["said"] == 1).merge(
+    moves = report.assign(hit=(report["said"] == 1).astype(float).where(report["answered"])).merge(
         unrelated[["concept", *_SETTING]].assign(moved=np.abs(unrelated["shift"]))
     )
     table = moves.groupby(_SETTING).agg(
