@@ -13,7 +13,7 @@ _SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
 _ROLES = {"human": "user", "gpt": "assistant"}
 _MAIN_FIELDS = ("role", "from", "content", "value")
 _BESIDE_CONTENT = ("reasoning_content", "thinking", "tool_calls", "function_call", "function_calls")
-_THINK_TAG = re.compile(r"</?think>|\[/?THINK]")
+_THINK_TAG = re.compile(r"</?think>|\[/?THINK]|<channel\|>")
 
 
 def parse_messages(cell: str) -> tuple[dict[str, Any], ...] | None:

@@ -1,6 +1,7 @@
 """A conversation as the text that the model reads, with the place of every message in it."""
 
 import copy
+import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -128,7 +129,7 @@ class ChatTemplate:
             apply = partial(self._apply, form=form, thinking=thinking)
             try:
                 restored, pinned = self._traced(messages, apply)
-            except (TemplateError, TypeError) as error:
+            except (TemplateError, TypeError, json.JSONDecodeError) as error:
                 problem = str(error)
                 continue
             # A template that does not know parts prints their list, in which no pin can be seen.
@@ -149,6 +150,7 @@ class ChatTemplate:
         if not self.is_transcript and any("given_content" in message for message in messages):
             yield _with_given_contents, ""
         yield list, ""
+        yield _with_parsed_arguments, ""
         probe = [{"role": role, "content": f"({role})"} for role in ("system", "user", "assistant", "user")]
         try:
             text = self._apply(probe, form=list, thinking=False)
@@ -208,7 +210,7 @@ class ChatTemplate:
             chat_template=_FIXED_CLOCK + self._tokenizer.get_chat_template(),
             tokenize=False,
             add_generation_prompt=thinking,
-            **options | ({"enable_thinking": True} if thinking else {}),
+            **options | ({"enable_thinking": True, "thinking": True} if thinking else {}),
         )
 
     def _say_what_differs(
@@ -273,6 +275,20 @@ def _with_given_contents(turns: _Turns) -> _Turns:
         return turn["content"] or turn.get("given_content", "")
 
     return [turn | {"content": content(turn)} for turn in turns]
+
+
+def _with_parsed_arguments(turns: _Turns) -> _Turns:
+    """A server's log has a tool call's arguments as JSON text, where many templates need a mapping."""
+    turns = copy.deepcopy(turns)
+    for call in [
+        call.get("function", call)
+        for turn in turns
+        for call in turn.get("tool_calls", ())
+        if isinstance(call, dict)
+    ]:
+        if isinstance(call.get("arguments"), str):
+            call["arguments"] = json.loads(call["arguments"])
+    return turns
 
 
 def _without_system_turns(turns: _Turns) -> _Turns:

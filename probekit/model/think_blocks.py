@@ -17,6 +17,7 @@ class ThinkBlock:
 _BLOCKS = (
     ThinkBlock("<think>", "</think>", "\n\n", r"</?think>"),
     ThinkBlock("[THINK]", "[/THINK]", "", r"\[THINK]"),
+    ThinkBlock("<|channel>thought", "<channel|>", "", r"<\|channel>thought"),
     ThinkBlock(
         "<|channel|>analysis<|message|>",
         "<|end|>",

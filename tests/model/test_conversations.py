@@ -113,6 +113,14 @@ def test_null_content_and_parts_reach_a_template_that_takes_them():
     assert "[" not in tiny_tokenizer().decode(read(tiny_tokenizer(), parts)[0])
 
 
+def test_a_calls_arguments_are_parsed_for_a_template_that_needs_a_mapping():
+    calls = "{% for c in m.tool_calls %}{{ c.function.arguments | items | list }}{% endfor %}{{ m.content }}"
+    tokenizer = tiny_tokenizer(CHAT_TEMPLATE.replace("{{ m.content }}", calls))
+    parsed = [{"function": {"arguments": {"town": "Ely"}}}]
+    expected = [one | {"tool_calls": parsed} if "tool_calls" in one else one for one in CHATS["tool"]]
+    assert_reads_as(tokenizer, CHATS["tool"], ids_of(tokenizer, expected))
+
+
 def test_a_rows_tools_reach_the_template_and_two_system_texts_are_refused():
     tools, tokenizer = [{"name": "rain"}], tiny_tokenizer("{{ tools | tojson }}" + CHAT_TEMPLATE)
     (item,) = probekit.read_items([{"messages": CHATS["plain"], "tools": tools, "system": "Be brief."}])
