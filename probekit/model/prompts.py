@@ -11,7 +11,8 @@ import numpy as np
 from probekit.errors import ProbekitError
 from probekit.model.injections import ONWARD, Injection, Mark
 from probekit.model.jobs import Edit, Span, shared_length
-from probekit.model.templates import ChatTemplate, Message, Rendered
+from probekit.model.rendered import Rendered
+from probekit.model.templates import ChatTemplate, Message
 from probekit.model.tokens import TextEncoder, Tokens
 
 

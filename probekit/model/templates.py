@@ -1,4 +1,4 @@
-"""A conversation as the text that the model reads, with the place of every message in it."""
+"""Applies a chat template to real messages, and traces where each of them went."""
 
 import copy
 import json
@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import accumulate
@@ -15,16 +15,22 @@ from typing import Any
 from jinja2 import TemplateError
 
 from probekit.errors import ProbekitError
-from probekit.model.jobs import Span
 from probekit.model.placeholders import NOTHING, Placeholders, Restored, without_pins
+from probekit.model.rendered import Place, Rendered
 from probekit.model.think_blocks import think_block_of
+from probekit.model.turn_forms import (
+    Turns,
+    system_in_last_request,
+    with_given_contents,
+    with_parsed_arguments,
+    without_system_turns,
+)
 
 log = logging.getLogger(__name__)
 
 # A role, a content that is text, and any other fields for the template. The fields `has_think_tags`,
 # `given_content` and `row_tools` are set by data/conversations.py, and `written_thought` by the responder.
 Message = Mapping[str, Any]
-_Turns = list[dict[str, Any]]
 # Whether a content's pins stand inside the white space at its start, and at its end.
 _Trim = tuple[bool, bool]
 _TRIMS: tuple[_Trim, ...] = ((False, False), (True, False), (False, True), (True, True))
@@ -42,48 +48,6 @@ _FIXED_CLOCK = (
     + "".join(f" | replace('%{code}', '{_FIXED_DATE.strftime('%' + code)}')" for code in "aAbBdeFHIjmMpSTyY")
     + " }}{% endmacro %}\n"
 )
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a content stands. `origin` is where its first character would, had the template kept all of it."""
-
-    content: str
-    start: int
-    stop: int
-    origin: int
-
-    def moved(self, by: int) -> "Place":
-        return Place(self.content, self.start + by, self.stop + by, self.origin + by)
-
-
-@dataclass(frozen=True)
-class Rendered:
-    """`places` has None for a message that the template rewrote. `literals` spell control tokens, as text."""
-
-    text: str
-    places: list[Place | None]
-    literals: list[Span]
-
-    def up_to_last_content(self) -> "Rendered":
-        """Cut after the last message's content, so that its last token cannot merge with the template's."""
-        return replace(self, text=self.text[: self.locate(-1)[1]])
-
-    def locate(self, message: int, span: Span | None = None) -> Span:
-        """Where these characters of a message are."""
-        if place := self.places[message]:
-            if span is None:
-                return place.start, place.stop
-            start, stop = max(place.start, place.origin + span[0]), min(place.stop, place.origin + span[1])
-            if (
-                start >= stop
-                or self.text[start:stop] == place.content[start - place.origin : stop - place.origin]
-            ):
-                return start, stop
-        raise ProbekitError(
-            f"The model's chat template rewrites message {message % len(self.places) + 1}, so the part of it "
-            "to read or steer cannot be found. Choose a part that the template keeps."
-        )
 
 
 class ChatTemplate:
@@ -145,23 +109,23 @@ class ChatTemplate:
         shown = ", ".join(roles[:6]) + (", ..." if len(roles) > 6 else "")
         raise ProbekitError(f"The model's chat template cannot render the turns {shown}: {problem}.")
 
-    def _forms(self, messages: Sequence[Message]) -> Iterator[tuple[Callable[[_Turns], _Turns], str]]:
+    def _forms(self, messages: Sequence[Message]) -> Iterator[tuple[Callable[[Turns], Turns], str]]:
         """Ways to hand the turns over, from the most faithful, each with what the user should be told."""
         if not self.is_transcript and any("given_content" in message for message in messages):
-            yield _with_given_contents, ""
+            yield with_given_contents, ""
         yield list, ""
-        yield _with_parsed_arguments, ""
+        yield with_parsed_arguments, ""
         probe = [{"role": role, "content": f"({role})"} for role in ("system", "user", "assistant", "user")]
         try:
             text = self._apply(probe, form=list, thinking=False)
         except TemplateError:
             text = ""
         if text.find("(system)") > text.find("(assistant)"):
-            yield _system_in_last_request, _SYSTEM_LAST
-        yield _without_system_turns, _SYSTEM_NEXT
+            yield system_in_last_request, _SYSTEM_LAST
+        yield without_system_turns, _SYSTEM_NEXT
 
     def _traced(
-        self, messages: Sequence[Message], apply: Callable[[_Turns], str]
+        self, messages: Sequence[Message], apply: Callable[[Turns], str]
     ) -> tuple[Restored, list[int]]:
         """The text of the real messages, with the pins that leave it as it is, and whose those are."""
         real = apply(self._turns(messages, {}))
@@ -181,7 +145,7 @@ class ChatTemplate:
             marked, trims = real, {}
         return self._placeholders.restore(marked), list(trims)
 
-    def _turns(self, messages: Sequence[Message], trims: Mapping[int, _Trim]) -> _Turns:
+    def _turns(self, messages: Sequence[Message], trims: Mapping[int, _Trim]) -> Turns:
         """The messages with stand-ins, and with pins in those that have a trim."""
         turns = []
         for index, message in enumerate(messages):
@@ -198,7 +162,7 @@ class ChatTemplate:
             )
         return turns
 
-    def _apply(self, turns: _Turns, *, form: Callable[[_Turns], _Turns], thinking: bool) -> str:
+    def _apply(self, turns: Turns, *, form: Callable[[Turns], Turns], thinking: bool) -> str:
         if self.is_transcript:
             return "".join(f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in turns)
         has_reasoning = any(turn.get(key) for turn in turns for key in ("has_think_tags", *_REASONING))
@@ -214,7 +178,7 @@ class ChatTemplate:
         )
 
     def _say_what_differs(
-        self, messages: Sequence[Message], restored: Restored, apply: Callable[[_Turns], str]
+        self, messages: Sequence[Message], restored: Restored, apply: Callable[[Turns], str]
     ) -> None:
         for start, stop in restored.literals[:1]:
             self.say_once(
@@ -264,48 +228,6 @@ def _place(content: str, pins: Sequence[tuple[int, int]] | None) -> Place | None
         return None
     (_, start), (offset, stop) = pins[0], pins[-1]
     return Place(content, start, stop, stop - offset)
-
-
-def _with_given_contents(turns: _Turns) -> _Turns:
-    """With the null contents, and the lists of parts, that the user gave."""
-
-    def content(turn: dict[str, Any]) -> Any:
-        if parts := turn.get("given_content"):
-            return [*parts, {"type": "text", "text": turn["content"]}]
-        return turn["content"] or turn.get("given_content", "")
-
-    return [turn | {"content": content(turn)} for turn in turns]
-
-
-def _with_parsed_arguments(turns: _Turns) -> _Turns:
-    """A server's log has a tool call's arguments as JSON text, where many templates need a mapping."""
-    turns = copy.deepcopy(turns)
-    for call in [
-        call.get("function", call)
-        for turn in turns
-        for call in turn.get("tool_calls", ())
-        if isinstance(call, dict)
-    ]:
-        if isinstance(call.get("arguments"), str):
-            call["arguments"] = json.loads(call["arguments"])
-    return turns
-
-
-def _without_system_turns(turns: _Turns) -> _Turns:
-    merged: _Turns = []
-    for turn in turns:
-        role = "user" if turn["role"] == "system" else turn["role"]
-        if merged and merged[-1]["role"] == role == "user":
-            merged[-1]["content"] += "\n\n" + turn["content"]
-        else:
-            merged.append(turn | {"role": role})
-    return merged
-
-
-def _system_in_last_request(turns: _Turns) -> _Turns:
-    last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-    moved = sorted(turns[:last], key=lambda turn: turn["role"] == "system")
-    return _without_system_turns([*moved, *turns[last:]])
 
 
 def conversation(request: str, opening: str | None = None) -> list[Message]:
