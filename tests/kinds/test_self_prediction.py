@@ -92,7 +92,7 @@ def script(name, *, knows):
             case "hint":
                 return code(name, subject)
             case "guess":
-                return next(f"w{i}" for i in range(N) if code(believed, f"w{i}") == subject[1:])
+                return next((f"w{i}" for i in range(N) if code(believed, f"w{i}") == subject[1:]), "w0")
             case "pick":
                 return " A" if subject == output(believed, a) else " B"
         return output(name, purpose)
