@@ -37,7 +37,7 @@ def shape(cluster):
 
 def test_jobs_do_every_step_and_give_the_local_trials(folder, cluster, local_study):
     pipeline = Pipeline(folder)
-    pipeline.runner._run = pipeline.study.models.get = None  # the submitting process may use neither
+    pipeline.runner._run = pipeline.study.models.get = lambda *_: pytest.fail("only jobs may do this")
     outcome = run_and_draw(pipeline, slurm=True)
     assert shape(cluster) == [
         (["items"], 1),
