@@ -21,6 +21,8 @@ from probekit.study.slurm.task import Task, job_main
 FOLDER = "slurm"
 
 _COMMAND_SECONDS = 120
+# The variables that tell sbatch where the cluster is, and the user's defaults.
+_SBATCH_SETTINGS = ("SBATCH_", "SLURM_CLUSTERS", "SLURM_CONF", "SLURM_JWT")
 _OWN_OPTIONS = {
     *("array", "error", "job-name", "output", "no-requeue", "requeue", "signal", "clusters"),
     *("nodes", "ntasks", "ntasks-per-node", "parsable", "quiet", "test-only", "wait", "wrap"),
@@ -70,9 +72,11 @@ class Cluster:
         executor = self._submitit.SlurmExecutor(self._folder)
         executor.update_parameters(**self._parameters)
         errors = self._submitit.core.utils
+        kept = {name: value for name, value in os.environ.items() if name.startswith(_SBATCH_SETTINGS)}
         try:
-            # submitit prints the message that it also raises.
-            with redirect_stderr(io.StringIO()):
+            # submitit prints the message that it also raises. Jobs must not inherit the ids of one that we are in.
+            with redirect_stderr(io.StringIO()), self._submitit.helpers.clean_env():
+                os.environ.update(kept)
                 jobs = executor.map_array(job_main, [json.dumps(asdict(task)) for task in tasks], reports)
         except (errors.FailedJobError, errors.FailedSubmissionError) as error:
             raise ProbekitError(f"Slurm refused the job:\n{error}\nCheck [slurm] in study.toml.") from error
