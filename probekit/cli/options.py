@@ -56,7 +56,7 @@ loading_options = _together(
     click.option(
         "--dtype",
         type=click.Choice(["float32", "bfloat16", "float16"]),
-        help="[default: bfloat16 for such a checkpoint on a GPU, else float32]",
+        help="[default: the checkpoint's own on a GPU, else float32]",
     ),
     click.option("--device", help="Such as cpu, cuda:1 or mps.  [default: the best one present]"),
     click.option("--device-map", help="Spread the model over devices, such as auto."),

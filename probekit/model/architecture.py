@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto import modeling_auto
 
 from probekit.errors import ProbekitError
@@ -21,8 +22,10 @@ _PACKED = {
     "qwen3": True,
     "qwen3_moe": False,
 }
-_PACKED_WRAPPERS = {"gemma3"}
+_PACKED_WRAPPERS = {"gemma3", "mistral3"}
 _ONE_SLIDING_MASK = {"mistral", "qwen3_moe"}
+# The families on which they prove only the plain path.
+_PLAIN = {"bloom", "cohere", "granite", "llama4_text", "phi3", "qwen3_5_text"}
 
 # The families on which the tests prove `inspect`: the attention, its output projection, and the final norm.
 _LLAMA_LIKE = ("gemma2", "gemma3_text", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe")
@@ -47,6 +50,22 @@ def text_config(config: Any) -> Any:
     return config.get_text_config(decoder=True)
 
 
+def auto_class(config: Any) -> Any:
+    """transformers does not list Mistral 3 among its causal language models."""
+    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+
+
+def quantisation(config: Any) -> dict[str, Any]:
+    """The checkpoint's quantisation settings, which are empty if it has none."""
+    found: Any = getattr(config, "quantization_config", None) or {}
+    return found.to_dict() if hasattr(found, "to_dict") else found
+
+
+def is_tested(network: Any) -> bool:
+    runs_own_code = type(network).__module__.startswith("transformers_modules")
+    return text_config(network.config).model_type in {*_PACKED, *_PLAIN} and not runs_own_code
+
+
 def check_supported(config: Any, name: str) -> None:
     """Refuse models for which "the state at layer k" or "the next token" is not defined."""
     text = text_config(config)
@@ -57,6 +76,7 @@ def check_supported(config: Any, name: str) -> None:
         (masked and not getattr(config, "is_decoder", False))
         or getattr(text, "use_bidirectional_attention", False) in (True, "all")
         or not getattr(text, "is_causal", True)
+        or config.model_type == "xlnet"
     ):
         kind = "an encoder"
     elif getattr(text, "altup_num_inputs", 1) > 1 or (getattr(text, "hc_mult", 1) or 1) > 1:

@@ -1,14 +1,16 @@
 """Compares the fast path with the plain one, on the user's own model."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from probekit.errors import ProbekitError
 from probekit.model import kernels
-from probekit.model.architecture import why_not_packed
+from probekit.model.architecture import is_tested, quantisation, why_not_packed
 from probekit.model.engine import run_jobs
 from probekit.model.items import DEFAULT_REQUEST
-from probekit.model.jobs import Job, Pool
+from probekit.model.jobs import Job, Pool, Result
 from probekit.model.model import Model
 from probekit.model.templates import conversation
 
@@ -22,6 +24,8 @@ _TEXTS = (
 _TOLERANCES = {"float32": (1e-4, 1e-3), "float16": (2e-2, 0.2), "bfloat16": (1e-1, 1.0)}
 # Small enough that the texts above need several packs.
 _TOKEN_BUDGET = 24
+# A difference in the first block's states that neither half precision nor quantisation explains.
+_GROSS_DIFFERENCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Check:
 
 
 def check_model(model: Model) -> Check:
-    """Compare the fast path with the plain one, run one text at a time with torch's default kernels.
+    """Compare the fast path, in small batches and large, with the plain one, run one text at a time.
 
     Args:
         model: from `load_model` or `wrap_model`.
@@ -76,14 +80,14 @@ def check_model(model: Model) -> Check:
         fast = run_jobs(model, jobs)
     finally:
         model.token_budget = budget
-    pairs = list(zip(fast, (run_jobs(model, [job], path="reference")[0] for job in jobs), strict=True))
-    states = max(
-        float(np.linalg.norm(one.states[k] - other.states[k]) / (np.linalg.norm(other.states[k]) or 1))
-        for one, other in pairs
-        for k in layers
-    )
+    # Under that budget the plain path runs nearly every text alone, and so would agree with itself.
+    fast += run_jobs(model, jobs)
+    pairs = list(zip(fast, 2 * _run_alone(model, jobs), strict=True))
+    states = _state_difference(pairs)
     logprobs = max(float(np.abs(one.logprobs - other.logprobs).max(initial=0)) for one, other in pairs)
-    reason, tolerances = why_not_packed(model.network), _TOLERANCES.get(model.dtype, _TOLERANCES["float32"])
+    # A quantised model may also round its activations, to 8 bits.
+    precision = "bfloat16" if quantisation(model.config) else model.dtype
+    reason, tolerances = why_not_packed(model.network), _TOLERANCES.get(precision, _TOLERANCES["float32"])
     return Check(
         model=model.name,
         layers=model.n_layers,
@@ -107,4 +111,31 @@ def check_model(model: Model) -> Check:
             )
             for name, encoded in prompts.items()
         },
+    )
+
+
+def refuse_if_batches_differ(model: Model) -> None:
+    """Try an untested family on a few tokens: their states must not depend on later ones, or on other texts."""
+    if is_tested(model.network):
+        return
+    texts, start = model.prompter.documents(_TEXTS[:3]), Pool((0, 3), (0, 1), "tokens")
+    together = run_jobs(model, [Job(ids, start) for ids in texts])
+    alone = _run_alone(model, [Job(ids[:3], start) for ids in texts])
+    if (difference := _state_difference(zip(together, alone, strict=True))) > _GROSS_DIFFERENCE:
+        raise ProbekitError(
+            f"The states of {model.name} ({model.config.model_type}) differ by {difference:.0%} between a "
+            "batch of texts and the start of each alone, so probekit would read them wrongly. "
+            "Use a model of another family."
+        )
+
+
+def _run_alone(model: Model, jobs: Sequence[Job]) -> list[Result]:
+    return [run_jobs(model, [job], path="reference")[0] for job in jobs]
+
+
+def _state_difference(pairs: Iterable[tuple[Result, Result]]) -> float:
+    return max(
+        float(np.linalg.norm(one.states[layer] - expected) / (np.linalg.norm(expected) or 1))
+        for one, other in pairs
+        for layer, expected in other.states.items()
     )

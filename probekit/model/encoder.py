@@ -26,7 +26,9 @@ class Encoder:
         self._options = {"revision": self._source.commit, "trust_remote_code": False}
         with loading_errors(name):
             self._config = AutoConfig.from_pretrained(self._source.location, **self._options)
-            self._tokenizer = AutoTokenizer.from_pretrained(self._source.location, **self._options)
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                self._source.location, mistral_format=False, **self._options
+            )
 
     def identity(self) -> dict[str, Any]:
         """Everything besides the tokens that decides an embedding."""

@@ -1,7 +1,11 @@
 """From a hub name, a folder or a model in memory to a `Model`."""
 
 import gc
+import logging
+import shutil
+import tempfile
 import textwrap
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +13,17 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from probekit.errors import ProbekitError, import_extra, suggest
-from probekit.model.architecture import check_supported
+from probekit.model.architecture import auto_class, check_supported, quantisation
+from probekit.model.check import refuse_if_batches_differ
 from probekit.model.model import Model, ModelInfo
 from probekit.model.source import Source, find_source
 from probekit.progress import stderr
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # Some errors list every weight of the model.
@@ -32,6 +39,7 @@ def load_model(
     device: str | torch.device | None = None,
     device_map: str | dict[str, Any] | None = None,
     trust_remote_code: bool = False,
+    watch_weights: bool = True,
 ) -> Model:
     """Load a causal language model.
 
@@ -39,10 +47,13 @@ def load_model(
         name: a hub name, or a folder of safetensors weights.
         revision: a branch, tag or commit on the hub.
         adapter: a peft adapter, as a hub name or a folder.
-        dtype: unset, bfloat16 for a bfloat16 checkpoint on a GPU, and float32 otherwise.
+        dtype: unset, the checkpoint's own on a GPU, and float32 on the CPU. AWQ, GPTQ and
+            bitsandbytes checkpoints keep their own there too.
         device: unset, CUDA, then MPS, then the CPU.
         device_map: spreads the model over devices, as transformers does.
         trust_remote_code: run code from the model's repository.
+        watch_weights: hash the weights now and on each use of the cache, in case you change them. Turn it
+            off for a large model that you leave alone.
 
     Returns:
         A model, with `name`, `n_layers`, `width`, `network` and `tokenizer`.
@@ -59,33 +70,50 @@ def load_model(
         peft = import_extra("peft", extra="finetune", purpose="Loading an adapter")
         adapter_source = find_source(adapter, marker="adapter_config.json")
         # Without this file, peft would unpickle adapter_model.bin.
-        find_source(adapter, adapter_source.commit, marker="adapter_model.safetensors")
+        adapter_source = find_source(adapter, adapter_source.commit, marker="adapter_model.safetensors")
         origin["adapter"] = adapter_source.identity()
     config, tokenizer = _load_config_and_tokenizer(source, trust_remote_code)
-    stays_on_cpu = isinstance(device_map, dict) and set(device_map.values()) <= {"cpu", "disk"}
-    on_gpu = target.type != "cpu" and device_map != "cpu" and not stays_on_cpu
+    chosen = pick_dtype(dtype, config, on_gpu=target.type != "cpu" and not keeps_to_cpu(device_map))
+    scratch = None if device_map is None else _Scratch()
     with loading_errors(str(name)):
-        network, report = AutoModelForCausalLM.from_pretrained(
+        network, report = auto_class(config).from_pretrained(
             source.location,
             revision=source.commit,
-            dtype=_pick_dtype(dtype, config, on_gpu=on_gpu),
+            dtype=chosen,
             device_map=device_map if device_map is not None else {"": target},
+            offload_folder=scratch and scratch.path,
             trust_remote_code=trust_remote_code,
             use_safetensors=True,
             output_loading_info=True,
         )
+    network._probekit_scratch = scratch
     if missing := sorted(report["missing_keys"]):
         raise ProbekitError(
             f"The checkpoint {name} lacks {len(missing)} weights, such as {missing[0]}, which would be left "
             "random. Use a checkpoint that was saved as a causal language model."
         )
+    _unpack(network, str(name))
+    if dtype is not None and network.dtype != chosen:
+        log.warning("transformers runs %s in %s, though %s was asked for.", name, network.dtype, chosen)
     if adapter is not None:
+        # peft would write a renamed copy of the weights, and under a relative path over the checkpoint.
+        if "disk" in getattr(network, "hf_device_map", {}).values():
+            raise ProbekitError(
+                f"The adapter {adapter} cannot be added while blocks of {name} are on disk. Use devices that "
+                "hold all of the model, or merge the adapter into the weights with peft."
+            )
         with loading_errors(f"the adapter {adapter}"):
             # peft's default only warns of weights that do not fit, and leaves the model partly untuned.
+            # Given a hub name, it would ask the hub about files that are here already.
             network = peft.PeftModel.from_pretrained(
-                network, adapter_source.location, revision=adapter_source.commit, strict_adapter_check="error"
+                network,
+                str(adapter_source.folder),
+                strict_adapter_check="error",
             )
-    return Model(str(name), _without_peft_wrapper(network), tokenizer, origin=origin)
+    network = _without_peft_wrapper(network)
+    model = Model(str(name), network, tokenizer, origin=origin, watch_weights=watch_weights)
+    refuse_if_batches_differ(model)
+    return model
 
 
 def wrap_model(hf_model: Any, tokenizer: Any) -> Model:
@@ -104,7 +132,10 @@ def wrap_model(hf_model: Any, tokenizer: Any) -> Model:
     if not hasattr(hf_model, "config") or not isinstance(hf_model, torch.nn.Module):
         raise ProbekitError(f"wrap_model needs a transformers model, not a {type(hf_model).__name__}.")
     network = _without_peft_wrapper(hf_model)
-    return Model(network.name_or_path or type(network).__name__, network, tokenizer)
+    model = Model(network.name_or_path or type(network).__name__, network, tokenizer)
+    _unpack(network, model.name)
+    refuse_if_batches_differ(model)
+    return model
 
 
 def load_info(name: str | Path, *, revision: str | None = None, trust_remote_code: bool = False) -> ModelInfo:
@@ -130,6 +161,22 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     return chosen
 
 
+def keeps_to_cpu(device_map: str | dict[str, Any] | None) -> bool:
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    return set(places) <= {"cpu", "disk"}
+
+
+def pick_dtype(dtype: str | torch.dtype | None, config: Any, *, on_gpu: bool) -> torch.dtype | str:
+    """With "auto", transformers takes the checkpoint's: from its config, its text config or its weights."""
+    if dtype is None:
+        keeps_its_own = quantisation(config).get("quant_method") in ("awq", "bitsandbytes", "gptq")
+        return "auto" if on_gpu or keeps_its_own else torch.float32
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ProbekitError(f"Unknown dtype {name!r}. {suggest(name, _DTYPES)}")
+    return _DTYPES[name]
+
+
 @contextmanager
 def loading_errors(name: str) -> Iterator[None]:
     """Report a failure to load as bad input, and keep progress bars out of log files."""
@@ -152,17 +199,38 @@ def _load_config_and_tokenizer(source: Source, trust_remote_code: bool) -> tuple
     with loading_errors(source.location):
         config = AutoConfig.from_pretrained(source.location, **options)
         check_supported(config, source.location)
-        return config, AutoTokenizer.from_pretrained(source.location, **options)
+        # mistral-common's tokenizer, which transformers prefers where it is installed, gives no offsets.
+        tokenizer = AutoTokenizer.from_pretrained(source.location, mistral_format=False, **options)
+    if (source.folder / "tekken.json").exists() and not (source.folder / "tokenizer.json").exists():
+        raise ProbekitError(
+            f"{source.location} has tekken.json and no tokenizer.json, so its prompts would lack their start "
+            "token and chat template. Use a copy of the model that has transformers' tokenizer files."
+        )
+    return config, tokenizer
 
 
-def _pick_dtype(dtype: str | torch.dtype | None, config: Any, *, on_gpu: bool) -> torch.dtype:
-    if dtype is None:
-        # float16 overflows in several families, so it is never a default.
-        return torch.bfloat16 if on_gpu and config.dtype == torch.bfloat16 else torch.float32
-    name = str(dtype).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise ProbekitError(f"Unknown dtype {name!r}. {suggest(name, _DTYPES)}")
-    return _DTYPES[name]
+def _unpack(network: Any, name: str) -> None:
+    """Run one token, since quantisation libraries unpack or rearrange the weights on the first pass."""
+    if not quantisation(network.config):
+        return
+    device = network.get_input_embeddings().weight.device
+    ids = torch.zeros((1, 1), dtype=torch.long, device="cpu" if device.type == "meta" else device)
+    try:
+        with torch.no_grad():
+            network(input_ids=ids, use_cache=False)
+    except (AttributeError, RuntimeError) as error:
+        raise ProbekitError(
+            f"transformers cannot run the quantised model {name} here: "
+            f"{textwrap.shorten(str(error), _REASON_LENGTH)} Use devices that hold all of it, with none on disk."
+        ) from error
+
+
+class _Scratch:
+    """A folder that lasts as long as whatever holds this, for offloaded weights that loading has converted."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="probekit-offload-")
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
 def _without_peft_wrapper(network: Any) -> Any:

@@ -14,8 +14,8 @@ from probekit.seeds import digest
 # Part of every cache key: raise it when a change to the engine changes the states.
 ENGINE_VERSION = 1
 
-_CPU_TOKEN_BUDGET = 384
-_GPU_TOKEN_BUDGET = 4096
+CPU_TOKEN_BUDGET = 384
+GPU_TOKEN_BUDGET = 4096
 
 
 class ModelInfo:
@@ -60,7 +60,15 @@ class ModelInfo:
 class Model(ModelInfo):
     """Made by `load_model` or `wrap_model`. `network` is the transformers model."""
 
-    def __init__(self, name: str, network: Any, tokenizer: Any, *, origin: dict[str, Any] | None = None):
+    def __init__(
+        self,
+        name: str,
+        network: Any,
+        tokenizer: Any,
+        *,
+        origin: dict[str, Any] | None = None,
+        watch_weights: bool = True,
+    ) -> None:
         super().__init__(name, network.config, tokenizer)
         if network.get_output_embeddings() is None:
             raise ProbekitError(
@@ -70,9 +78,9 @@ class Model(ModelInfo):
         self.blocks = architecture.find_blocks(network)
         on_cpu = all(weight.device.type in ("cpu", "meta") for weight in network.parameters())
         # The most tokens in one forward pass. The engine halves it when memory runs out.
-        self.token_budget = _CPU_TOKEN_BUDGET if on_cpu else _GPU_TOKEN_BUDGET
-        self._origin = origin
-        self._digest_at_load = live_digest(network) if origin else None
+        self.token_budget = CPU_TOKEN_BUDGET if on_cpu else GPU_TOKEN_BUDGET
+        self._origin, self._watch_weights = origin, watch_weights or not origin
+        self._digest_at_load = live_digest(network, every_byte=watch_weights) if origin else None
 
     @property
     def dtype(self) -> str:
@@ -84,12 +92,14 @@ class Model(ModelInfo):
 
     def identity(self) -> dict[str, Any]:
         """Everything about the model that decides its states. It reads the weights, which may have changed."""
-        current = live_digest(self.network)
-        quantisation = getattr(self.network.config, "quantization_config", None)
-        if hasattr(quantisation, "to_dict"):
-            quantisation = quantisation.to_dict()  # type: ignore[union-attr]
+        current = live_digest(self.network, every_byte=self._watch_weights)
+        if current == self._digest_at_load:
+            weights = self._origin
+        else:
+            weights = {"weights": current if self._watch_weights else live_digest(self.network)}
+        quantisation = architecture.quantisation(self.network.config) or None
         return {
-            "model": self._origin if current == self._digest_at_load else {"weights": current},
+            "model": weights,
             "quantisation": json.loads(json.dumps(quantisation, default=str)),
             "dtype": self.dtype,
             "engine": ENGINE_VERSION,

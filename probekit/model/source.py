@@ -1,7 +1,9 @@
 """Where a model's files are, and what identifies them, without loading it."""
 
 import re
+import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,18 @@ DEFAULT_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 # The keywords of `load_model`, which are also flags, and keys of a model's table.
 MODEL_KEYWORDS = ("revision", "adapter", "dtype", "device", "device_map", "trust_remote_code")
 
+_SETTLING_SECONDS = 2
 _WEIGHT_FILES = re.compile(r".*\.(safetensors|py)|(adapter_)?config\.json|.*\.index\.json")
 _TOKENIZER_FILES = re.compile(r"(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template).*")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A hub repository at one commit, or a folder (`commit` is None)."""
+    """A hub repository at one commit, or a folder (`commit` is None). `folder` holds the files fetched so far."""
 
     location: str
     commit: str | None
+    folder: Path
 
     def identity(self) -> dict[str, Any]:
         """Identifies the model's files for cache keys. Not by path, since a path's weights can change."""
@@ -33,14 +37,29 @@ class Source:
         return self.commit or self._digest(_TOKENIZER_FILES)
 
     def _digest(self, pattern: re.Pattern[str]) -> str:
-        hasher = xxhash.xxh3_128()
-        for path in sorted(Path(self.location).iterdir()):
-            if path.is_file() and pattern.fullmatch(path.name):
-                hasher.update(f"{path.name}:{path.stat().st_size}:".encode())
-                with path.open("rb") as file:
-                    while block := file.read(1 << 22):
-                        hasher.update(block)
-        return hasher.hexdigest()
+        paths = tuple(sorted(p for p in self.folder.iterdir() if p.is_file() and pattern.fullmatch(p.name)))
+        stats = [path.stat() for path in paths]
+        stamps = tuple(
+            (one.st_dev, one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in stats
+        )
+        # A file written just now can be written again within the same tick of the file system's clock.
+        is_settled = all(time.time() - one.st_ctime > _SETTLING_SECONDS for one in stats)
+        return _hash_once(paths, stamps) if is_settled else _hash(paths)
+
+
+def _hash(paths: tuple[Path, ...]) -> str:
+    hasher = xxhash.xxh3_128()
+    for path in paths:
+        hasher.update(f"{path.name}:{path.stat().st_size}:".encode())
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                hasher.update(block)
+    return hasher.hexdigest()
+
+
+@cache
+def _hash_once(paths: tuple[Path, ...], _stamps: Any) -> str:
+    return _hash(paths)
 
 
 def find_source(name: str | Path, revision: str | None = None, *, marker: str = "config.json") -> Source:
@@ -51,12 +70,18 @@ def find_source(name: str | Path, revision: str | None = None, *, marker: str = 
             raise ProbekitError(f"{name} holds no {marker}. Name the folder that save_pretrained wrote.")
         if revision is not None:
             raise ProbekitError(f"{name} is a folder, which has no revision {revision!r}. Leave it out.")
-        return Source(str(folder), None)
+        return Source(str(folder), None, folder)
 
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
-        path = Path(hf_hub_download(str(name), marker, revision=revision))
+        # Downloaded weights are used as they are. Asking the hub would point the cache's branch at the
+        # newest commit, whose weights a job with no network cannot fetch.
+        cached = try_to_load_from_cache(str(name), marker, revision=revision)
+        if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
+            path = Path(cached)
+        else:
+            path = Path(hf_hub_download(str(name), marker, revision=revision))
     except Exception as error:  # The hub's client raises OSError, ValueError and its HTTP library's own.
         at = f" at revision {revision!r}" if revision else ""
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
@@ -65,4 +90,4 @@ def find_source(name: str | Path, revision: str | None = None, *, marker: str = 
             f"({reason}). Check the spelling and the connection; a gated model needs `hf auth login`."
         ) from error
     # The hub's client keeps each file under snapshots/<commit>/.
-    return Source(str(name), path.parent.name)
+    return Source(str(name), path.parent.name, path.parent)

@@ -1,6 +1,7 @@
 """A digest of a model as it is in memory."""
 
 import json
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,24 +10,29 @@ from accelerate.utils import align_module_device
 
 _IRRELEVANT_CONFIG = {"_name_or_path", "transformers_version", "use_cache", "architectures"}
 _ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged", "scaling")
-_LIBRARIES = ("transformers.", "accelerate.", "peft.")
+_LIBRARIES = ("transformers.", "accelerate.", "peft.", "compressed_tensors.")
 
 
-def live_digest(network: Any) -> str:
-    """Covers the config, every byte of the weights, and which adapters are switched on."""
+def live_digest(network: Any, *, every_byte: bool = True) -> str:
+    """Covers the config, the weights, and which adapters are switched on.
+
+    Without `every_byte`, a weight counts by torch's tally of its changes in place, which misses those to `.data`.
+    """
     hasher = xxhash.xxh3_128()
     config = {key: value for key, value in network.config.to_dict().items() if key not in _IRRELEVANT_CONFIG}
     hasher.update(json.dumps(config, sort_keys=True, default=str).encode())
     for name, module in network.named_modules():
         if hasattr(module, "base_layer"):
             hasher.update(repr([getattr(module, switch, None) for switch in _ADAPTER_SWITCHES]).encode())
-        with align_module_device(module):
+        with align_module_device(module) if every_byte else nullcontext():
             tensors = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+            if every_byte and type(module).__module__.startswith("bitsandbytes."):
+                tensors = module.state_dict()  # also the scales, which are neither parameters nor buffers
             for key, tensor in tensors.items():
                 # Such buffers follow from the config, and dynamic rope rewrites its own as it runs.
                 if key not in module._non_persistent_buffers_set:
                     hasher.update(f"{name}.{key}:{tensor.dtype}:{tuple(tensor.shape)}".encode())
-                    hasher.update(_bytes(tensor))
+                    hasher.update(_bytes(tensor) if every_byte else _tally(tensor))
     return hasher.hexdigest()
 
 
@@ -37,6 +43,11 @@ def has_user_hooks(network: Any) -> bool:
         for module in network.modules()
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     )
+
+
+def _tally(tensor: torch.Tensor) -> bytes:
+    # An offloaded weight is a placeholder, which each pass replaces.
+    return b"" if tensor.is_meta or tensor.is_inference() else str(tensor._version).encode()
 
 
 def _bytes(tensor: torch.Tensor) -> memoryview:
