@@ -113,11 +113,12 @@ def preview(study_dir: str | Path, *, model: "Model | None" = None) -> "Preview"
 
     Returns:
         One `prompt` and its `span`, and roughly the `tokens` and `cache_bytes` that the whole study takes.
+        `memory_bytes` is roughly what its largest model needs, in `dtype`.
 
     Example:
         print(probekit.preview("my-study").prompt)
     """
-    return Pipeline(study_dir, model=model).check()
+    return Pipeline(study_dir, model=model).preview()
 
 
 def run_and_draw(pipeline: Pipeline, *, slurm: bool = False) -> Outcome:

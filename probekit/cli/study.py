@@ -137,12 +137,16 @@ def print_outcome(folder: Path, outcome: "Outcome", *, details: bool, as_json: b
 def print_preview(pipeline: "Pipeline", as_json: bool) -> None:
     from probekit.store.cache_folders import readable_size
 
-    preview, steps = pipeline.check(), [step.name for step in pipeline.runner.outdated()]
+    preview, steps = pipeline.preview(), [step.name for step in pipeline.runner.outdated()]
     if as_json:
         print_json({**vars(preview), "steps": steps})
         return
     click.echo(printable(f"One prompt:\n\n{preview.prompt}\n\nIts span: {preview.span!r}\n"))
     click.echo(
         f"From scratch: up to about {preview.tokens:,} tokens, and {readable_size(preview.cache_bytes)} of cache."
+    )
+    click.echo(
+        f"Memory: about {readable_size(preview.memory_bytes)} for the largest model in {preview.dtype}. "
+        "Fine-tuning takes more."
     )
     click.echo(printable(f"Out of date: {', '.join(steps) or 'nothing'}."))

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import tomllib
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from typing import Any
 import pandas as pd
 
 from probekit.errors import ProbekitError
-from probekit.store.atomic import write_text
+from probekit.store.atomic import TEMPORARY_SUFFIX, write_text
 from probekit.store.tables import read_table
 
 FORMAT_VERSION = 1
@@ -96,6 +97,20 @@ class StudyFolder:
 
     def write_json(self, name: str, content: Any) -> None:
         write_text(self.writable(name), json.dumps({"version": FORMAT_VERSION, "content": content}) + "\n")
+
+    def claim_json(self, name: str, content: Any) -> Any:
+        """Write the file unless it is there, and return what it holds. Of several processes, the first decides."""
+        path, draft = self.writable(name), f"{name}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"
+        self.write_json(draft, content)
+        try:
+            path.hardlink_to(self.path / draft)
+        except OSError:
+            if not path.exists():  # a file system without hard links
+                (self.path / draft).replace(path)
+        self.remove(draft)
+        if (found := self.read_json(name)) is None:
+            raise ProbekitError(f"{path} cannot be read. Restore it, or remove it with steps/ and parts/.")
+        return found
 
     def manifest(self, step: str) -> Manifest | None:
         content = self.read_json(f"steps/{step}.json")

@@ -75,6 +75,16 @@ def fill_cache(
     return CachedRows(cache, recipe, keys, int(lacking.any(axis=1).sum()))
 
 
+def find_in_cache(
+    recipe: dict[str, Any], prompts: Sequence[Prompt], *, layers: tuple[int, ...], name: str, cache_dir: Path
+) -> CachedRows | None:
+    """What `fill_cache` would return, if it has nothing to compute. No model is needed."""
+    cache = Cache(cache_dir, recipe, name=name)
+    keys = [row_key(prompt.ids.tolist(), prompt.span) for prompt in prompts]
+    is_complete = cache.present(keys, layers).all() and _sound_rows(cache, keys, layers).all()
+    return CachedRows(cache, recipe, keys, 0) if is_complete else None
+
+
 def encode_texts(
     name: str, texts: Sequence[str], *, cache_dir: Path, device: str | None = None
 ) -> np.ndarray:

@@ -1,15 +1,21 @@
 """A study's models, of which one is in memory at a time."""
 
+import json
 import logging
+import os
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from probekit.model.loading import free_memory, load_info, load_model
+from probekit.errors import ProbekitError
+from probekit.model.loading import free_memory, keeps_to_cpu, load_info, load_model, pick_device
+from probekit.model.memory import expected_dtype, memory_bytes
 from probekit.model.model import ENGINE_VERSION, Model, ModelInfo
 from probekit.model.source import find_source
+from probekit.seeds import digest
+from probekit.store.study import StudyFolder
 from probekit.study.settings import ModelSettings
+from probekit.study.steps import step_name
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +23,7 @@ log = logging.getLogger(__name__)
 class Models:
     """`given` is a model in memory that stands in for `studied`. Callers keep no model between steps."""
 
-    def __init__(self, studied: ModelSettings, given: Model | None, *, folder: Path) -> None:
+    def __init__(self, studied: ModelSettings, given: Model | None, *, folder: StudyFolder) -> None:
         self._studied, self._given, self._folder = studied, given, folder
         self._loaded: tuple[ModelSettings, Model] | None = None
         self._known: dict[tuple[str, str], Any] = {}
@@ -27,10 +33,7 @@ class Models:
             return self._given
         if self._loaded is None or self._loaded[0] != settings:
             self.release()
-            log.info("Loading %s.", settings.short_name)
-            options = settings.model_dump(exclude={"name", "adapter"})
-            adapter = settings.adapter and self.locate(settings.adapter)
-            self._loaded = settings, load_model(self.locate(settings.name), adapter=adapter, **options)
+            self._loaded = settings, self._load_in_the_studys_dtype(settings)
         return self._loaded[1]
 
     def release(self) -> None:
@@ -49,9 +52,85 @@ class Models:
         """Changes whenever the model's answers could, and needs no loading."""
         return self._once("identity", settings, lambda: self._identify(settings))
 
+    def recipe(self, settings: ModelSettings) -> dict[str, Any] | None:
+        """The model's part of the cache's recipe, dtype included, from when the study first loaded it."""
+        return self._folder.read_json(self._record_name(settings))
+
+    def memory(self, *, gpu_jobs: bool) -> tuple[int, str]:
+        """Roughly the bytes that the largest model so far identified needs, and its dtype. No weights are loaded."""
+        named = [ModelSettings.model_validate_json(text) for what, text in self._known if what == "identity"]
+        return max(self._memory(settings, gpu_jobs) for settings in [self._studied, *named])
+
     def locate(self, name: str) -> str:
         """A folder beside study.toml comes before a folder elsewhere or a hub name."""
-        return str(self._folder / name) if (self._folder / name).is_dir() else name
+        return str(path) if (path := self._folder.path / name).is_dir() else name
+
+    def _load_in_the_studys_dtype(self, settings: ModelSettings) -> Model:
+        """The first load fixes the dtype, so that jobs on different devices never mix precisions."""
+        model, name = self._load(settings, self._fixed_dtype(settings)), self._record_name(settings)
+        if (recipe := self.recipe(settings)) is None:
+            if not os.access(self._folder.path, os.W_OK):
+                return model
+            recipe = self._folder.claim_json(name, model.identity())
+        if model.dtype != recipe["dtype"]:  # Another job came first.
+            del model
+            free_memory()
+            model = self._load(settings, recipe["dtype"])
+        if model.dtype != recipe["dtype"]:
+            raise ProbekitError(
+                f"This study runs {settings.short_name} in {recipe['dtype']}, but here it loads only in "
+                f"{model.dtype}. Use the same kind of device, or set its dtype to {model.dtype} and start afresh."
+            )
+        return model
+
+    def _load(self, settings: ModelSettings, dtype: str | None) -> Model:
+        log.info("Loading %s%s.", settings.short_name, f" in {dtype}" if dtype else "")
+        options = settings.model_dump(exclude={"name", "adapter", "dtype"})
+        adapter = settings.adapter and self.locate(settings.adapter)
+        return load_model(
+            self.locate(settings.name), adapter=adapter, dtype=dtype, watch_weights=False, **options
+        )
+
+    def _record_name(self, settings: ModelSettings) -> str:
+        return f"precision/{digest(self.identity(settings))[:16]}.json"
+
+    def _fixed_dtype(self, settings: ModelSettings) -> str | None:
+        if settings.dtype:
+            return settings.dtype
+        return (
+            recipe["dtype"] if (recipe := self.recipe(settings)) else self._dtype_of_unrecorded_work(settings)
+        )
+
+    def _dtype_of_unrecorded_work(self, settings: ModelSettings) -> str | None:
+        """Release 0.1.0 kept no record. It used float32, except on a GPU where the config said bfloat16."""
+        identity, path = self.identity(settings), self._folder.path
+        step = step_name("extract", settings.short_name)
+        manifest, rows = self._folder.manifest(step), self._folder.read_json(f"steps/{step}.rows.json")
+        if manifest and rows and rows["recipe"] and identity.items() <= manifest.sources.items():
+            return rows["recipe"]["dtype"]
+        fields = json.dumps(identity).strip("{}").encode()
+        has_answers = any(path.glob(f"parts/answers-*/{digest(identity)[:16]}"))
+        if not has_answers and not any(fields in file.read_bytes() for file in path.glob("steps/*.json")):
+            return None
+        if str(self.info(settings).config.dtype) != "torch.bfloat16":
+            return "float32"
+        log.warning(
+            "The dtype of this study's earlier work with %s is not recorded. Unless that ran on this kind of "
+            "device, set the model's dtype, which does the work again.",
+            settings.short_name,
+        )
+        return None
+
+    def _memory(self, settings: ModelSettings, gpu_jobs: bool) -> tuple[int, str]:
+        if self._given is not None and settings == self._studied:
+            return self._given.network.get_memory_footprint(), self._given.dtype
+        # The device need not be on this machine, which may be a login node.
+        device = settings.device or ("cuda" if gpu_jobs else pick_device(None).type)
+        on_gpu = not device.startswith("cpu") and not keeps_to_cpu(settings.device_map)
+        info, source = self.info(settings), find_source(self.locate(settings.name), settings.revision)
+        dtype = expected_dtype(source, info.config, self._fixed_dtype(settings), on_gpu=on_gpu)
+        needed = memory_bytes(info, dtype, on_gpu=on_gpu, trust_remote_code=settings.trust_remote_code)
+        return needed, str(dtype).removeprefix("torch.")
 
     def _identify(self, settings: ModelSettings) -> dict[str, Any]:
         if self._given is not None and settings == self._studied:

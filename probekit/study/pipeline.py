@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +68,14 @@ class Pipeline:
 
     def check(self) -> "Preview":
         return self.study.once("check", lambda: self.kind.check(self.design))
+
+    def preview(self) -> "Preview":
+        """What `check` finds, and the memory."""
+        found, slurm = self.check(), self.study.settings.slurm
+        for step in self.runner.steps.values():
+            step.sources()  # identifies its models
+        needed, dtype = self.study.models.memory(gpu_jobs=bool(slurm.gpus))
+        return replace(found, memory_bytes=needed, dtype=dtype)
 
     def save_settings(self) -> None:
         """Write study.toml. One that differs is kept beside it, since it may hold the user's edits."""

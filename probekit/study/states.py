@@ -11,7 +11,7 @@ from probekit.model.jobs import Pooling
 from probekit.model.prompts import Prompt
 from probekit.seeds import digest
 from probekit.store.cache import Cache, MissingRows
-from probekit.study.extraction import can_cache, compute_states, fill_cache, shard_of
+from probekit.study.extraction import can_cache, compute_states, fill_cache, find_in_cache, shard_of
 from probekit.study.settings import ModelSettings
 from probekit.study.steps import Step, WaitingForShards, Work, step_name
 from probekit.study.study import Study
@@ -80,14 +80,26 @@ class StudyStates:
         work.write_json(self._file, self._fill(self._prompts()))
 
     def _fill(self, prompts: Sequence[Prompt]) -> dict[str, Any]:
-        model, wanted = self._study.models.get(self._model), self._layers_by_pool().items()
-        if not can_cache(model):
-            self._uncached = {
-                pool: compute_states(model, prompts, layers=needed, pool=pool) for pool, needed in wanted
-            }
-            return {"recipe": None, "identity": self._study.models.identity(self._model)}
+        models, cache_dir, wanted = self._study.models, self._study.cache_dir, self._layers_by_pool().items()
         for pool, layers in wanted:
-            rows = fill_cache(model, prompts, layers=layers, pool=pool, cache_dir=self._study.cache_dir)
+            # Gathering shards loads no model, so it needs neither a GPU nor the model's memory.
+            if (recipe := models.recipe(self._model)) and (
+                found := find_in_cache(
+                    recipe | {"pool": pool},
+                    prompts,
+                    layers=layers,
+                    name=self._model.name,
+                    cache_dir=cache_dir,
+                )
+            ):
+                rows = found
+            elif can_cache(model := models.get(self._model)):
+                rows = fill_cache(model, prompts, layers=layers, pool=pool, cache_dir=cache_dir)
+            else:
+                self._uncached = {
+                    each: compute_states(model, prompts, layers=needed, pool=each) for each, needed in wanted
+                }
+                return {"recipe": None, "identity": models.identity(self._model)}
         log.info(
             "States of %d items: %d computed, %d reused.",
             len(prompts),

@@ -35,7 +35,7 @@ class Study(Generic[Settings]):
     ) -> None:
         self.folder = folder
         self.settings = settings
-        self.models = Models(settings.model, model, folder=folder.path)
+        self.models = Models(settings.model, model, folder=folder)
         configured = self.path(settings.cache_dir) if settings.cache_dir else None
         self.cache_dir = cache_dir or configured or default_cache_dir()
         self._remembered: dict[str, Any] = {}
@@ -97,6 +97,9 @@ class Preview:
     span: str
     tokens: int
     cache_bytes: int
+    # For the largest model: its weights, in this dtype, and one pass.
+    memory_bytes: int = 0
+    dtype: str = ""
 
 
 @dataclass(frozen=True)
