@@ -14,11 +14,13 @@ import probekit
 from probekit.errors import ProbekitError
 from probekit.model import architecture, plain
 from probekit.model.engine import run_jobs
+from probekit.model.inspection import inspect
 from probekit.model.loading import load_info, load_model, pick_dtype, wrap_model
 from probekit.model.memory import expected_dtype, memory_bytes
 from probekit.model.source import find_source
 from probekit.study.extraction import fill_cache
 from tests.model.test_engine import assert_matches_transformers, branching_jobs
+from tests.model.test_inspection import REQUESTS, TOKENS
 from tests.model.test_loading import OFFLOADED
 from tests.pretend_gpu import pretend_gpu
 from tests.tiny import PACKED, TEXTS, assert_close, reference, save_tiny, tiny_network, tiny_tokenizer
@@ -147,6 +149,9 @@ def test_mistral3_loads_and_matches_transformers(tmp_path, text_type):
     model.token_budget = 23
     assert (architecture.why_not_packed(model.network) is None) == (text_type == "mistral")
     assert_matches_transformers(network, jobs, run_jobs(model, jobs))
+    if text_type == "mistral":
+        (found,) = inspect(model, REQUESTS[:1], lens=True)
+        assert_close(found.lens[-1], reference(network, REQUESTS[0].ids)[1][-1, TOKENS])
 
 
 def test_a_repository_with_tekken_json_loads_beside_mistral_common(tmp_path, monkeypatch):
