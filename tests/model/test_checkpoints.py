@@ -173,7 +173,7 @@ def test_a_repository_with_tekken_json_loads_beside_mistral_common(tmp_path, mon
     assert prompt.ids.tolist() == tiny_tokenizer().encode(TEXTS[0])
     for path in tmp_path.glob("tokenizer*"):
         path.unlink()
-    with pytest.raises(ProbekitError, match="chat template|mistral-common library"):
+    with pytest.raises(ProbekitError, match=r"chat template|mistral-common library"):
         load_info(tmp_path)
 
 
