@@ -97,6 +97,18 @@ def test_steering_reaches_the_thought():
     assert scores.argmax(axis=1).tolist() == [0, 1, 1]
 
 
+def test_check_shows_where_the_answer_is_read_and_how_much_falls_on_the_options():
+    tokenizer, network = tokenizer_with(REASONING["qwen3.5"]), tiny_network()
+    answer = probekit.check_model(probekit.wrap_model(network, tokenizer)).answer
+    assert answer.scored_after == answer.written_after and answer.scored_after.endswith("</think>\n\n")
+    ids, expected = tokenizer.encode(answer.scored_after), 0
+    for option in map(tokenizer.encode, ["No", "Yes"]):
+        expected += np.exp(
+            reference(network, ids + option)[1][range(len(ids) - 1, len(ids + option) - 1), option].sum()
+        )
+    assert answer.on_options == pytest.approx(expected, rel=1e-3) and answer.think_block == "<think>"
+
+
 def test_thinking_is_refused_for_a_model_without_a_think_block():
     with pytest.raises(probekit.ProbekitError, match="has no think block"):
         probekit.generate(probekit.wrap_model(tiny_network(), tiny_tokenizer()), ["Hi."], thinking_tokens=8)

@@ -14,7 +14,7 @@ from probekit.cli.output import json_option, print_json, printable
 @loading_options
 @json_option
 def check(model: str, as_json: bool, **options: Any) -> None:
-    """Compare the fast path with the plain one on MODEL, and show its template and spans.
+    """Compare the fast path with the plain one on MODEL, and show its template, its spans and where it answers.
 
     Exits 1 if they differ by more than rounding.
     """
@@ -25,6 +25,11 @@ def check(model: str, as_json: bool, **options: Any) -> None:
     if as_json:
         print_json(asdict(found))
     else:
+        answer = found.answer
+        start = (
+            "there too" if answer.written_after == answer.scored_after else f"after {answer.written_after!r}"
+        )
+        block = f"{answer.think_block}, off unless thinking_tokens is set" if answer.think_block else "none"
         lines = [
             f"{found.model}: {found.layers} blocks of width {found.width}, {found.dtype} on {found.device}",
             f"Path: {found.path}{f' ({found.reason})' if found.reason else ''}, with the {found.kernel} kernel",
@@ -36,6 +41,10 @@ def check(model: str, as_json: bool, **options: Any) -> None:
                 f"\nTemplate {name}:\n{one.prompt}\nSpan: {one.span!r}"
                 for name, one in found.templates.items()
             ),
+            f"\nAn answer is read at the marker:\n{answer.scored_after}<HERE>",
+            f"Probability on Yes and No: {answer.on_options:.0%}",
+            f"Generation starts {start}, and writes: {answer.reply!r}",
+            f"Think block: {block}",
         ]
         click.echo(printable("\n".join(lines)))
     if not found.agrees:

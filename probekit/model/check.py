@@ -9,9 +9,12 @@ from probekit.errors import ProbekitError
 from probekit.model import kernels
 from probekit.model.architecture import is_tested, quantisation, why_not_packed
 from probekit.model.engine import run_jobs
+from probekit.model.generation import Request, generate
 from probekit.model.items import DEFAULT_REQUEST
 from probekit.model.jobs import Job, Pool, Result
 from probekit.model.model import Model
+from probekit.model.prompts import Question
+from probekit.model.scoring import score_choices
 from probekit.model.templates import conversation
 
 _TEXTS = (
@@ -20,6 +23,7 @@ _TEXTS = (
     "Nobody had told the goats.",
     "Yes.",
 )
+_QUESTION = "Is ice cold? Say only Yes or No."
 # The largest differences that rounding explains: in states, relative to their length; in log-probabilities.
 _TOLERANCES = {"float32": (1e-4, 1e-3), "float16": (2e-2, 0.2), "bfloat16": (1e-1, 1.0)}
 # Small enough that the texts above need several packs.
@@ -32,6 +36,17 @@ _GROSS_DIFFERENCE = 0.2
 class Example:
     prompt: str
     span: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A trial question with thinking off: the text after which its options are scored and its reply is written."""
+
+    scored_after: str
+    on_options: float
+    written_after: str
+    reply: str
+    think_block: str | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,7 @@ class Check:
     agrees: bool
     start_token: str
     templates: dict[str, Example]
+    answer: Answer
 
 
 def check_model(model: Model) -> Check:
@@ -60,7 +76,7 @@ def check_model(model: Model) -> Check:
         model: from `load_model` or `wrap_model`.
 
     Returns:
-        The fields of `probekit check --json`, such as `agrees`, `path` and `templates`.
+        The fields of `probekit check --json`, such as `agrees`, `path`, `templates` and `answer`.
 
     Example:
         assert probekit.check_model(model).agrees
@@ -111,6 +127,24 @@ def check_model(model: Model) -> Check:
             )
             for name, encoded in prompts.items()
         },
+        answer=_trial_answer(model),
+    )
+
+
+def _trial_answer(model: Model) -> Answer:
+    prompter, block = model.prompter, model.prompter.think_block
+    choice = prompter.choice(Question(conversation(_QUESTION, ""), ["No", "Yes"]))
+    opening, _ = prompter.opening(conversation(_QUESTION))
+    (scores,), (reply,) = (
+        score_choices(model, [choice]),
+        generate(model, [Request(opening)], max_new_tokens=8),
+    )
+    return Answer(
+        scored_after=prompter.decode(choice.ids),
+        on_options=float(np.exp(scores).sum()),
+        written_after=prompter.decode(opening),
+        reply=reply.text,
+        think_block=block.opening if block else None,
     )
 
 

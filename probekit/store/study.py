@@ -18,6 +18,7 @@ from typing import Any
 import pandas as pd
 
 from probekit.errors import ProbekitError
+from probekit.seeds import digest
 from probekit.store.atomic import TEMPORARY_SUFFIX, write_text
 from probekit.store.tables import read_table
 
@@ -39,6 +40,12 @@ class Manifest:
     outputs: dict[str, str]
     results: dict[str, str]
     libraries: dict[str, str]
+
+
+def precision_file(identity: Mapping[str, Any]) -> str:
+    """Where a study records the dtype that it first loaded a model in."""
+    keys = ("model", "tokenizer", "dtype", "adapter", "engine", "think_block")
+    return f"precision/{digest({key: identity[key] for key in keys if key in identity})[:16]}.json"
 
 
 class StudyFolder:

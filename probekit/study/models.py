@@ -13,7 +13,7 @@ from probekit.model.memory import expected_dtype, memory_bytes
 from probekit.model.model import ENGINE_VERSION, Model, ModelInfo
 from probekit.model.source import find_source
 from probekit.seeds import digest
-from probekit.store.study import StudyFolder
+from probekit.store.study import StudyFolder, precision_file
 from probekit.study.settings import ModelSettings
 from probekit.study.steps import step_name
 
@@ -50,11 +50,13 @@ class Models:
 
     def identity(self, settings: ModelSettings) -> dict[str, Any]:
         """Changes whenever the model's answers could, and needs no loading."""
-        return self._once("identity", settings, lambda: self._identify(settings))
+        identity = self._once("identity", settings, lambda: self._identify(settings))
+        # Release 0.1.0 let these models write inside a think block, so its answers from them are not reused.
+        return identity | {"think_block": True} if self.info(settings).prompter.think_block else identity
 
     def recipe(self, settings: ModelSettings) -> dict[str, Any] | None:
         """The model's part of the cache's recipe, dtype included, from when the study first loaded it."""
-        return self._folder.read_json(self._record_name(settings))
+        return self._folder.read_json(precision_file(self.identity(settings)))
 
     def memory(self, *, gpu_jobs: bool) -> tuple[int, str]:
         """Roughly the bytes that the largest model so far identified needs, and its dtype. No weights are loaded."""
@@ -67,7 +69,10 @@ class Models:
 
     def _load_in_the_studys_dtype(self, settings: ModelSettings) -> Model:
         """The first load fixes the dtype, so that jobs on different devices never mix precisions."""
-        model, name = self._load(settings, self._fixed_dtype(settings)), self._record_name(settings)
+        model, name = (
+            self._load(settings, self._fixed_dtype(settings)),
+            precision_file(self.identity(settings)),
+        )
         if (recipe := self.recipe(settings)) is None:
             if not os.access(self._folder.path, os.W_OK):
                 return model
@@ -90,9 +95,6 @@ class Models:
         return load_model(
             self.locate(settings.name), adapter=adapter, dtype=dtype, watch_weights=False, **options
         )
-
-    def _record_name(self, settings: ModelSettings) -> str:
-        return f"precision/{digest(self.identity(settings))[:16]}.json"
 
     def _fixed_dtype(self, settings: ModelSettings) -> str | None:
         if settings.dtype:

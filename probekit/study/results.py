@@ -17,7 +17,7 @@ from probekit.stats.judge import judge, label_access
 from probekit.stats.results import Access, CellVerdict, Judgement
 from probekit.stats.rivals import kind_of_rivals
 from probekit.store.atomic import write_if_changed
-from probekit.store.study import PARADIGM, PLAN, PROVENANCE, StudyFolder
+from probekit.store.study import PARADIGM, PLAN, PROVENANCE, StudyFolder, precision_file
 from probekit.store.tables import table_text
 from probekit.study.effects import EFFECT_COLUMNS
 from probekit.study.steps import Step
@@ -167,7 +167,10 @@ def _join_steps(folder: StudyFolder, plan: dict) -> None:
                 f"The step {step['name']!r} is unfinished or out of date. "
                 f"Run `probekit {step['stage']} {folder.path}`, or `probekit run {folder.path}`."
             )
-        provenance[step["name"]] = {"sources": manifest.sources, "libraries": manifest.libraries}
+        provenance[step["name"]] = {
+            "sources": _with_dtypes(folder, manifest.sources),
+            "libraries": manifest.libraries,
+        }
     if plan["settings"] != _settings_digest(folder):
         log.warning(
             "%s has changed since these results were made. `probekit run` brings them up to date.",
@@ -181,6 +184,17 @@ def _join_steps(folder: StudyFolder, plan: dict) -> None:
         folder.remove(f"{name}.csv")
     folder.update_json(_JOINED, list(tables))
     folder.update_json(PROVENANCE, provenance)
+
+
+def _with_dtypes(folder: StudyFolder, sources: Any) -> Any:
+    """A model whose dtype was left unset gets the one that it ran in."""
+    if isinstance(sources, list):
+        return [_with_dtypes(folder, inner) for inner in sources]
+    if not isinstance(sources, dict):
+        return sources
+    if "engine" in sources and (record := folder.read_json(precision_file(sources))):
+        return sources | {"dtype": record["dtype"]}
+    return {key: _with_dtypes(folder, inner) for key, inner in sources.items()}
 
 
 def _step_tables(folder: StudyFolder, steps: Sequence[str]) -> dict[str, pd.DataFrame]:

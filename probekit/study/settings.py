@@ -36,7 +36,7 @@ class ModelSettings(Table):
     revision: str | None = setting(None, "A branch, tag or commit on the hub.", example="main")
     adapter: str | None = setting(None, "A peft adapter: a hub name or a folder.", example="my-adapter")
     dtype: Literal["float32", "bfloat16", "float16"] | None = setting(
-        None, "Unset: bfloat16 for such a checkpoint on a GPU, else float32.", example="bfloat16"
+        None, "Unset: the checkpoint's own on a GPU, else float32.", example="bfloat16"
     )
     device: str | None = setting(None, "Unset: CUDA, then MPS, then the CPU.", example="cuda:0")
     device_map: str | dict[str, str | int] | None = setting(None, "Spread over devices.", example="auto")

@@ -57,6 +57,8 @@ def test_gpu_shards_are_gathered_on_a_cpu_without_loading_the_model(tmp_path):
     assert Pipeline(folder).run().ran == []
     assert Pipeline(folder).folder.read_json("steps/extract-tiny.rows.json")["recipe"]["dtype"] == "bfloat16"
     assert Pipeline(folder).study.model.dtype == "bfloat16"
+    provenance = Pipeline(folder).folder.read_json("provenance.json")
+    assert {provenance[step]["sources"]["dtype"] for step in ("extract-tiny", "predict-tiny")} == {"bfloat16"}
 
 
 def test_of_two_jobs_that_start_at_once_the_first_to_load_fixes_the_dtype(tmp_path, monkeypatch):
