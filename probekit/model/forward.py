@@ -1,8 +1,8 @@
 """One forward pass of the model's own code, with hooks that edit it, read it and stop it early."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,9 @@ class Forward:
         device = network.get_input_embeddings().weight.device
         self.device = torch.device("cpu") if device.type == "meta" else device
         fast = kernels.fast_cpu_kernels(network, gradients=gradients) if fast_kernels else {}
-        self._forwards = {**fast, **kernels.float32_head(network)}
+        self._forwards = dict(fast)
+        for head, exact in kernels.float32_head(network).items():
+            self._forwards[head] = partial(_with_own_gradient, exact, head.forward) if gradients else exact
         self._blocked_attention = fast_kernels and not gradients and attention.suits(network)
         self._mode: Any = torch.enable_grad if gradients else torch.inference_mode
         self._training = [module for module in network.modules() if module.training]
@@ -64,16 +66,50 @@ class Forward:
         `targets` is (n, 2): a row of the flattened batch, and the token that might follow it.
         """
         rows, row_of_target = np.unique(targets[:, 0], return_inverse=True)
-        logits = self.logits(inputs, edits=edits, read=read, rows=rows)
-        if logits is None:
-            return np.zeros(0)
-        with torch.inference_mode():
-            where = torch.as_tensor(row_of_target, device=logits.device)
-            chosen = logits[where, torch.as_tensor(targets[:, 1], device=logits.device)]
-            # In place: the logits are the largest tensor of the pass.
-            top = logits.amax(dim=1, keepdim=True)
-            total = logits.sub_(top).exp_().sum(dim=1).log_()
-            return (chosen - top[where, 0] - total[where]).cpu().numpy().astype(np.float64)
+        part_of_target, row_in_part = np.divmod(row_of_target, self.max_logit_rows)
+        logprobs = np.zeros(len(targets))
+        for part, logits in enumerate(self._logits_in_parts(inputs, edits, read, rows)):
+            if logits is not None:
+                here = part_of_target == part
+                logprobs[here] = _logprobs(logits, row_in_part[here], targets[here, 1])
+        return logprobs
+
+    def _logits_in_parts(
+        self,
+        inputs: Mapping[str, Any],
+        edits: Mapping[int, Sequence[RowEdit]],
+        read: Reader,
+        rows: np.ndarray,
+    ) -> Iterator[Tensor | None]:
+        """`max_logit_rows` at a time. Only one long text on the plain path has more than one part."""
+        first, *others = np.split(rows, range(self.max_logit_rows, len(rows), self.max_logit_rows))
+        head = self.model.network.get_output_embeddings()
+        kept: list[Tensor] = []
+        with head.register_forward_pre_hook(lambda _, x: kept.extend(_select(x[0], part) for part in others)):
+            logits = self.logits(inputs, edits=edits, read=read, rows=first)
+        yield logits
+        for index, part in enumerate(others):
+            if len(kept) != len(others):  # the model bypasses its head's module
+                yield self.logits(inputs, edits=edits, rows=part)
+                continue
+            # A pass of one token takes the kept states through the head, and the model's scaling after it.
+            one_token = {name: x[:1, :1] if isinstance(x, Tensor) else x for name, x in inputs.items()}
+            with head.register_forward_pre_hook(lambda *_, states=kept[index]: states):
+                logits = self.logits(one_token, edits={}, rows=np.arange(len(part)))
+            yield logits
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Our kernels, and no dropout. A backward pass that computes blocks again needs them too."""
+        with ExitStack() as stack:
+            stack.enter_context(self._mode())
+            stack.enter_context(kernels.swapped_in(self._forwards))
+            if self._blocked_attention:
+                stack.enter_context(attention.swapped_in(self.model.network))
+            for module in self._training:
+                stack.callback(setattr, module, "training", True)
+                module.training = False
+            yield
 
     def logits(
         self,
@@ -99,14 +135,7 @@ class Forward:
                 raise Finished(states)
             return states
 
-        with ExitStack() as stack:
-            stack.enter_context(self._mode())
-            stack.enter_context(kernels.swapped_in(self._forwards))
-            if self._blocked_attention:
-                stack.enter_context(attention.swapped_in(network))
-            for module in self._training:
-                stack.callback(setattr, module, "training", True)
-                module.training = False
+        with self.prepared(), ExitStack() as stack:
             for layer in {*edits, *self.layers, deepest}:
                 stack.enter_context(self._hook(layer, partial(visit, layer)))
             # Selecting rows at the head's input keeps the model's own soft-capping and scaling after it.
@@ -147,6 +176,24 @@ class Forward:
         if layer == 0:
             return self.model.blocks[0].register_forward_pre_hook(before, with_kwargs=True)
         return self.model.blocks[layer - 1].register_forward_hook(after)
+
+
+def _with_own_gradient(exact: Callable[..., Tensor], own: Callable[..., Tensor], states: Tensor) -> Tensor:
+    """Float32 logits with the head's own gradient. Theirs would keep a float32 copy of its weights."""
+    with torch.no_grad():
+        logits = exact(states)
+    rounded = own(states)
+    return logits + (rounded - rounded.detach())
+
+
+@torch.inference_mode()
+def _logprobs(logits: Tensor, rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    where = torch.as_tensor(rows, device=logits.device)
+    chosen = logits[where, torch.as_tensor(tokens, device=logits.device)]
+    # In place: the logits are the largest tensor of the pass.
+    top = logits.amax(dim=1, keepdim=True)
+    total = logits.sub_(top).exp_().sum(dim=1).log_()
+    return (chosen - top[where, 0] - total[where]).cpu().numpy()
 
 
 def _select(values: Tensor, rows: np.ndarray) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from probekit.errors import ProbekitError
-from probekit.model import kernels
+from probekit.model import forward, kernels
 from probekit.model.architecture import why_not_packed
 from probekit.model.engine import run_jobs
 from probekit.model.jobs import Job, Pool
@@ -123,6 +123,26 @@ def test_logits_are_built_only_where_they_are_read(path):
     jobs = [Job([5, 6, 7, 8], targets=[(3, 9), (3, 10)]), Job([9, 8, 7], targets=[(2, 5)])]
     run_jobs(wrap_model(network, tiny_tokenizer()), jobs, path=path)
     assert sum(rows) == 2
+
+
+@pytest.mark.parametrize("family", [*PLAIN, "gemma2", "gemma3", "gpt2"])
+def test_one_long_text_keeps_within_the_cap_on_logits_and_is_computed_once(family, monkeypatch):
+    monkeypatch.setattr(forward, "_LOGITS_PER_PASS", 7 * VOCABULARY)
+    network, rows = tiny_network(family), []
+    network.get_output_embeddings().register_forward_hook(lambda _, x, logits: rows.append(logits.shape[1]))
+    texts, seen = [range(5, 45), range(50, 80)], count_tokens(network)
+    jobs = [Job(ids, Pool((0, 30), LAYERS), [(3, 9), *enumerate(ids[1:])][::-1]) for ids in texts]
+    results = run_jobs(wrap_model(network, tiny_tokenizer()), jobs, path="reference")
+    assert max(rows) == 7 and [n for n in seen if n > 1] == [30, 40]
+    assert_matches_transformers(network, jobs, results)
+
+
+def test_a_long_text_is_right_where_the_model_bypasses_its_heads_module(monkeypatch):
+    monkeypatch.setattr(forward, "_LOGITS_PER_PASS", 7 * VOCABULARY)
+    network, unused = tiny_network("bloom"), torch.nn.Linear(32, VOCABULARY)
+    network.get_output_embeddings = lambda: unused
+    jobs = [Job(range(5, 45), targets=list(enumerate(range(6, 45))))]
+    assert_matches_transformers(network, jobs, run_jobs(wrap_model(network, tiny_tokenizer()), jobs))
 
 
 def test_dynamic_rope_forgets_an_earlier_longer_run():
