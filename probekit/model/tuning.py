@@ -1,27 +1,35 @@
 """Gradient steps on an adapter, through the engine: with edits, and with shared starts computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from probekit.errors import ProbekitError
+from probekit.model import kernels
 from probekit.model.adapters import Adapter, Arrays
 from probekit.model.architecture import why_not_packed
-from probekit.model.edits import EditCodes
+from probekit.model.edits import EditCodes, RowEdit
 from probekit.model.engine import check_job
 from probekit.model.forward import Forward
 from probekit.model.jobs import Edit, Job
 from probekit.model.model import Model
 from probekit.model.packed import packed_inputs
-from probekit.model.plain import batches, padded_inputs
+from probekit.model.plain import batches, padded_inputs, reset_rope
 from probekit.model.prompts import Choice
 from probekit.model.trie import Trie
 
 _LONGEST_GRADIENT = 1.0
+# Tokens x layers x width: about 1 GB of activations. A larger pass keeps only each block's input.
+_STATES_WITHOUT_CHECKPOINTS = 1 << 24
+
+# The model's arguments, the edits, and each job's targets as (row of the flattened batch, token) pairs.
+_Pass = tuple[dict[str, Any], dict[int, list[RowEdit]], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -37,18 +45,27 @@ class Lesson:
         return cls(choice, [float(index == answer) for index in range(len(choice.options))], edits)
 
 
+def check_not_offloaded(model: Model) -> None:
+    # An offloaded block's weights, and so its adapter's, are placeholders between passes.
+    if any(weight.is_meta for weight in model.network.parameters()):
+        raise ProbekitError(
+            f"{model.name} cannot be tuned, because its device_map offloads some weights to the CPU or the "
+            "disk. Use more GPUs, the dtype bfloat16, or a smaller model."
+        )
+
+
 class Tuner:
     """Adam on the lessons' mean cross-entropy, over the whole vocabulary. There is no dropout."""
 
     def __init__(self, model: Model, adapter: Adapter) -> None:
+        check_not_offloaded(model)
         self._model, self._parameters = model, adapter.parameters
-        self._optimiser = torch.optim.Adam(self._parameters.values(), foreach=True)
+        self._optimiser = torch.optim.Adam(self._parameters.values())
 
     def step(self, lessons: Sequence[Lesson], *, learning_rate: float) -> float:
         """Returns the loss before the step."""
-        self._optimiser.zero_grad()
         loss = accumulate_gradients(self._model, lessons)
-        length = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _LONGEST_GRADIENT, foreach=True)
+        length = torch.nn.utils.clip_grad_norm_(self._parameters.values(), _LONGEST_GRADIENT)
         if not (np.isfinite(loss) and length.isfinite()):
             raise ProbekitError(
                 f"Training {self._model.name} in {self._model.dtype} gave an infinite or NaN loss. Lower the "
@@ -76,7 +93,7 @@ class Tuner:
 
 @torch.enable_grad()
 def accumulate_gradients(model: Model, lessons: Sequence[Lesson]) -> float:
-    """Add the mean loss's gradient to the weights that take one, and return that loss."""
+    """Set the mean loss's gradient on the weights that take one, and return that loss."""
     jobs, weights = [], []
     for lesson in lessons:
         start = lesson.choice.ids
@@ -89,46 +106,70 @@ def accumulate_gradients(model: Model, lessons: Sequence[Lesson]) -> float:
         check_job(model, job, index)
     forward = Forward(model, jobs, fast_kernels=True, gradients=True)
     is_plain = why_not_packed(model.network) is not None
-    total = 0.0
-    for batch in batches(forward, jobs, range(len(jobs))) if is_plain else _packs(model, jobs):
-        logprobs = (_plain if is_plain else _packed)(forward, [jobs[index] for index in batch])
-        loss = -torch.stack(
-            [weights[i] * found.sum() for i, found in zip(batch, logprobs, strict=True)]
-        ).sum()
-        loss.backward()
-        total += loss.item()
-    return total
+    while True:
+        # From the start each time, since a backward pass that ran out of memory has added part of its share.
+        for weight in model.network.parameters():
+            if weight.requires_grad:
+                weight.grad = None
+        reset_rope(forward)
+        total = 0.0
+        for batch in batches(forward, jobs, range(len(jobs))) if is_plain else _packs(forward, jobs):
+            members = [jobs[index] for index in batch]
+            try:
+                total += _backward(forward, _plain if is_plain else _packed, members, np.take(weights, batch))
+            except RuntimeError as error:
+                n_tokens = len(batch) * len(members[-1].ids) if is_plain else len(Trie(members))
+                forward.shrink_budget(error, n_tokens, divisible=len(batch) > 1)
+                break
+        else:
+            return total
 
 
-def _packs(model: Model, jobs: Sequence[Job]) -> Iterator[list[int]]:
-    """Group the jobs into packs within the token budget. Jobs stay whole: gradients cannot cross passes."""
+def _packs(forward: Forward, jobs: Sequence[Job]) -> Iterator[list[int]]:
+    """Group the jobs into packs within both budgets. Jobs stay whole: gradients cannot cross passes."""
     pack: list[int] = []
     for index in Trie(jobs).order:
-        if pack and len(Trie([jobs[member] for member in (*pack, index)])) > model.token_budget:
+        trie = Trie([jobs[member] for member in (*pack, index)])
+        logit_rows = len(np.unique(trie.targets[:, 0]))
+        if pack and (len(trie) > forward.model.token_budget or logit_rows > forward.max_logit_rows):
             yield pack
             pack = []
         pack.append(index)
     yield pack
 
 
-def _packed(forward: Forward, jobs: Sequence[Job]) -> list[Tensor]:
+def _packed(forward: Forward, jobs: Sequence[Job]) -> _Pass:
     trie = Trie(jobs)
     nodes = np.arange(len(trie))
     inputs = packed_inputs(forward, trie.tokens, trie.positions, trie.visible(nodes, nodes), None)
     targets = [trie.targets[trie.target_rows[rank]] for rank in np.argsort(trie.order)]
-    return _logprobs(forward, inputs, trie.edit_codes.by_layer(trie.codes), targets)
+    return inputs, trie.edit_codes.by_layer(trie.codes), targets
 
 
-def _plain(forward: Forward, jobs: Sequence[Job]) -> list[Tensor]:
+def _plain(forward: Forward, jobs: Sequence[Job]) -> _Pass:
     width, edit_codes = max(len(job.ids) for job in jobs), EditCodes()
     inputs, codes = padded_inputs(forward, [job.ids for job in jobs], [edit_codes.of(job) for job in jobs])
     targets = [np.array(job.targets) + np.array([row * width, 0]) for row, job in enumerate(jobs)]
-    return _logprobs(forward, inputs, edit_codes.by_layer(codes), targets)
+    return inputs, edit_codes.by_layer(codes), targets
 
 
-def _logprobs(forward: Forward, inputs: dict, edits: dict, targets: Sequence[np.ndarray]) -> list[Tensor]:
-    """The log-probabilities of each job's targets, which are (row of the flattened batch, token) pairs."""
-    rows = np.unique(np.concatenate(targets)[:, 0])
-    logits = forward.logits(inputs, edits=edits, rows=rows)
-    logprobs = cast(Tensor, logits).log_softmax(dim=1)
-    return [logprobs[np.searchsorted(rows, pairs[:, 0]).tolist(), pairs[:, 1].tolist()] for pairs in targets]
+def _backward(
+    forward: Forward, lay_out: Callable[..., _Pass], jobs: Sequence[Job], weights: np.ndarray
+) -> float:
+    """Add the gradient of these jobs' weighted loss, and return that loss."""
+    model, (inputs, edits, targets) = forward.model, lay_out(forward, jobs)
+    pairs = np.concatenate(targets)
+    rows, row_of_target = np.unique(pairs[:, 0], return_inverse=True)
+    is_large = inputs["input_ids"].numel() * model.n_layers * model.width > _STATES_WITHOUT_CHECKPOINTS
+    # Edits are hooks around a block's forward, so they are not made twice.
+    checkpointed = {
+        block: partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+        for block in (model.blocks if is_large else ())
+    }
+    with kernels.swapped_in(checkpointed):
+        logprobs = cast(Tensor, forward.logits(inputs, edits=edits, rows=rows)).log_softmax(dim=1)
+    chosen = logprobs[row_of_target.tolist(), pairs[:, 1].tolist()]
+    loss = -(chosen * chosen.new_tensor(np.repeat(weights, list(map(len, targets))))).sum()
+    with forward.prepared():
+        loss.backward()
+    return loss.item()

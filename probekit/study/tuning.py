@@ -10,7 +10,7 @@ from typing import Any
 from probekit.errors import ProbekitError
 from probekit.model.adapters import Adapter, attached, import_peft
 from probekit.model.model import Model
-from probekit.model.tuning import Lesson, Tuner
+from probekit.model.tuning import Lesson, Tuner, check_not_offloaded
 from probekit.progress import progress
 from probekit.seeds import digest
 from probekit.store.adapters import AdapterFolder, Checkpoint
@@ -70,7 +70,7 @@ class Training:
     def ensure(self) -> list[str]:
         """Train, unless that has been done. Returns the names of the adapter's files."""
         if not self.folder.is_finished:
-            model = self._study.models.get(self._model)
+            model = self._untuned()
             bundles = self._lessons(model)
             with self._attached(model) as adapter:
                 self._train(model, adapter, bundles)
@@ -80,10 +80,15 @@ class Training:
     def applied(self) -> Iterator[Model]:
         """The tuned model. Afterwards it is the untuned one again."""
         self.ensure()
-        model = self._study.models.get(self._model)
+        model = self._untuned()
         with self._attached(model) as adapter:
             adapter.load(self.folder.weights())
             yield model
+
+    def _untuned(self) -> Model:
+        model = self._study.models.get(self._model)
+        check_not_offloaded(model)
+        return model
 
     def _attached(self, model: Model) -> Any:
         seed = int(self._study.rng("adapter", self._seed_name).integers(2**31))
