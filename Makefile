@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 
 PEERS := .venv-peers
 
-.PHONY: install demo lint test test-slurm bench figures
+.PHONY: install demo lint test test-slurm test-papers gpu-check bench figures
 
 install: $(INSTALLED)
 
@@ -27,6 +27,14 @@ test: lint
 
 test-slurm: $(INSTALLED)
 	tests/slurm/with-slurm.sh $(BIN)/pytest -q -m slurm tests/slurm
+
+test-papers: $(INSTALLED)
+	$(BIN)/pytest -q -m papers tests/test_paper_studies.py
+
+# It installs nothing, since a GPU node may reach no network.
+gpu-check:
+	HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(FLAGS)
 
 ANALYSES := biofeedback sizes twins neurofeedback-control belief steering steering-tuned metalinguistic \
 	self-prediction confidence mechanism bypass transfer custom
