@@ -3,12 +3,6 @@ from pathlib import Path
 import pytest
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "papers: takes minutes; run by `make test-papers`")
-    if "papers" not in config.option.markexpr:
-        config.option.markexpr = f"({config.option.markexpr or 'not papers'}) and not papers"
-
-
 @pytest.fixture(scope="session")
 def shared_data():
     """Public data sets that are kept beside the repository, not in it."""

@@ -52,7 +52,9 @@ def attached(model: Model, *, rank: int, seed: int) -> Iterator[Adapter]:
             "or merge it into the weights with peft and study the result."
         )
     trainable = {weight: weight.requires_grad for weight in network.parameters()}
-    in_blocks = set(torch.nn.ModuleList(model.blocks).modules())
+    # Llama-4's router is a linear layer that returns more than its product, which peft cannot wrap.
+    modules = torch.nn.ModuleList(model.blocks).modules()
+    in_blocks = {module for module in modules if not type(module).__name__.endswith("Router")}
     linear = {
         name: module
         for name, module in network.named_modules()

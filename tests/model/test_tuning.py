@@ -68,7 +68,7 @@ def saving(saved):
 
 
 @pytest.mark.parametrize(
-    ("family", "budget"), [*((name, 384) for name in PACKED), ("llama", 8), ("bloom", 384)]
+    ("family", "budget"), [*((name, 384) for name in PACKED), ("llama", 8), ("bloom", 384), ("llama4", 384)]
 )
 def test_loss_and_gradients_equal_plain_transformers(family, budget):
     model = model_of(family)
