@@ -58,7 +58,7 @@ def test_a_study_survives_a_scancel_and_gives_the_local_trials(tmp_path, saved_m
 
     def predicting_shard():
         logs = {job: folder / "slurm" / f"{job}_0_log.out" for job in queue("RUNNING") if "_" in job}
-        has_parts = any(folder.glob("parts/predict-*/*.json"))
+        has_parts = any(folder.glob("parts/answers-*/*/*.json"))
         started = (job for job, path in logs.items() if path.exists() and "Loading tiny" in path.read_text())
         return has_parts and next(started, None)
 
