@@ -71,6 +71,8 @@ def fast_cpu_kernels(network: Any, *, gradients: bool = False) -> Forwards:
             continue
         if type(module) is NewGELUActivation:
             forwards[module] = partial(functional.gelu, approximate="tanh")
+        elif gradients and type(getattr(module, "base_layer", None)) in (nn.Linear, Conv1D):
+            forwards[module] = partial(_with_lora, module)
         elif type(module) in (nn.Linear, Conv1D) and _is_plain(module.weight) and has_onednn_linear():
             weight = module.weight if type(module) is nn.Linear else module.weight.t()
             if not gradients:
@@ -112,6 +114,14 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
         return None, None, onednn_linear(gradient.contiguous(), weight=context.weight.t(), bias=None)
+
+
+def _with_lora(layer: Any, states: Tensor) -> Tensor:
+    """The plain LoRA that we train. peft scales and adds its update in two more passes over the output."""
+    (name,) = layer.active_adapters
+    low_rank = functional.linear(states.flatten(0, -2), layer.lora_A[name].weight) * layer.scaling[name]
+    output = layer.base_layer(states)
+    return output.flatten(0, -2).addmm(low_rank, layer.lora_B[name].weight.t()).view_as(output)
 
 
 def _on_routed_rows(experts: Any, states: Tensor) -> Tensor:
