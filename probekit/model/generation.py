@@ -18,7 +18,7 @@ from probekit.model.injections import within
 from probekit.model.jobs import Edit, Job, shared_length
 from probekit.model.model import CPU_TOKEN_BUDGET, Model
 from probekit.model.proofs import route_of
-from probekit.progress import progress
+from probekit.progress import Advance, progress
 
 # The tokens in a tree, or in a batch's prompts, in token budgets.
 _BUDGETS_PER_BATCH = 6
@@ -83,16 +83,15 @@ def generate(
         range(len(jobs)), key=lambda i: (ways[i][0].__name__, ways[i][1], _place(ways[i][0], requests[i]))
     )
     done: dict[int, Generation] = {}
-    with progress("Generating", len(jobs)) as advance:
+    with progress("Generating tokens", len(jobs) * max_new_tokens) as advance:
         while waiting:
             alike = [index for index in waiting if ways[index] == ways[waiting[0]]]
             longest = max(len(jobs[index].ids) for index in alike)
             alike = [index for index in alike if _MOST_PADDING * len(jobs[index].ids) >= longest]
             batch, seeds = [jobs[index] for index in alike], [requests[index].seed for index in alike]
             try:
-                for row, written in sampler.run(*_plan(forward, ways[alike[0]][0], batch), seeds=seeds):
+                for row, written in sampler.run(*_plan(forward, ways[alike[0]][0], batch), seeds, advance):
                     done[alike[row]] = written
-                    advance(1)
             except RuntimeError as error:
                 forward.shrink_budget(error, model.token_budget, divisible=model.token_budget > 1)
             waiting = [index for index in waiting if index not in done]
@@ -182,7 +181,7 @@ class _Sampler:
         self._tail = max((len(text.encode()) for text in stop), default=0) + 1
 
     def run(
-        self, decoder: _Decoder, count: int, at_a_time: int, *, seeds: Sequence[int]
+        self, decoder: _Decoder, count: int, at_a_time: int, seeds: Sequence[int], advance: Advance
     ) -> Iterator[tuple[int, Generation]]:
         """Yield each of the decoder's `count` replies as it ends."""
         streams = [np.random.default_rng(seed) for seed in seeds[:count]]
@@ -193,8 +192,10 @@ class _Sampler:
             tokens, going = self._choose(logits, [streams[row] for row in active]), []
             for row, token in zip(active, tokens.tolist(), strict=True):
                 ids = written[row]
+                unwritten = self._limit - len(ids)
                 ids += [] if token in self._ends else [token]
                 finished = token in self._ends or self._has_stopped(ids)
+                advance(unwritten if finished else 1)
                 if finished or len(ids) == self._limit:
                     yield row, Generation(ids, self._text(ids)[0], finished)
                 else:

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -133,6 +135,17 @@ def test_a_token_attends_over_no_more_keys_than_the_longest_reply_has(monkeypatc
     monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
     generate(model, [Request([20, 21 + n]) for n in range(3)], max_new_tokens=7)
     assert max(lengths) == 2 + 6
+
+
+def test_progress_moves_before_any_reply_has_ended_and_adds_up(monkeypatch):
+    (model, requests), amounts, totals = uneven_replies("llama"), [], []
+    route_of(model)
+    monkeypatch.setattr(
+        generation, "progress", lambda _, total: totals.append(total) or nullcontext(amounts.append)
+    )
+    replies = generate(model, requests, max_new_tokens=12, temperature=1)
+    assert len(amounts) == sum(len(one.ids) + one.finished for one in replies) < 9 * 12
+    assert totals == [sum(amounts)] == [9 * 12]
 
 
 def test_running_out_of_memory_keeps_the_replies_that_have_ended_and_changes_none(caplog):
