@@ -1,4 +1,3 @@
-import gc
 import shutil
 
 import pytest
@@ -15,11 +14,3 @@ def world(tmp_path_factory):
 def study(world, tmp_path):
     """A copy of a finished audit, with its data, its model and its cache inside it."""
     return shutil.copytree(world.fresh(START)[0], tmp_path / "study")
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """A study collects garbage after each model, which would walk all that torch has imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
