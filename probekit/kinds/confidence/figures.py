@@ -77,7 +77,7 @@ def _draw_accuracy(rows: pd.DataFrame, stem: str) -> None:
         caption="How many of the questions each model answered rightly, with 95% intervals.",
         xlabel="share of right answers, with 95% interval",
     ):
-        panel.set_xlim(0, 1)
+        panel.set_xlim(-0.02, 1.02)
 
 
 def _draw_meta_d(effects: pd.DataFrame, stem: str) -> None:
